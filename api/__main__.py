@@ -1,0 +1,3 @@
+from gapfit.cli.main import main
+
+main()
