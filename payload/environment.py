@@ -1,0 +1,31 @@
+"""Which variables belong to an enclosing batch job or MPI job, and so must not be handed on."""
+
+import os
+import re
+
+from gapfit.payload.model import Origin
+
+_SCHEDULER = re.compile(rb"SLURM_|SLURMD_|SRUN_|PBS_|SGE_")
+# A program that inherits these joins the outer MPI job, and hangs it. The user's own MPI options stay.
+_MPI = re.compile(
+    rb"PMI_|PMIX_|PRTE_|HYDI_|HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA)|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE"
+    rb"|OMPI_(COMM_WORLD|UNIVERSE|APP_CTX|NUM_APP|FIRST_RANKS|COMMAND|ARGV|FILE_LOCATION|MCA_(orte|ess|pmix))"
+)
+_OURS = re.compile(rb"GAPFIT_(TOKEN|ID|ATTEMPT|SANDBOX|SUBMIT_DIR)$")
+# These say how to reach the cluster, not which job we are in.
+_CLUSTER = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT")
+
+
+def outside_mpi() -> dict[bytes, bytes]:
+    """Our environment, fit for starting a new MPI job."""
+    return {name: value for name, value in os.environb.items() if not (_MPI.match(name) or _OURS.match(name))}
+
+
+def outside_job() -> dict[bytes, bytes]:
+    """Our environment, fit for submitting a new batch job."""
+    return {name: value for name, value in outside_mpi().items() if name in _CLUSTER or not _SCHEDULER.match(name)}
+
+
+def current_origin() -> Origin:
+    """What the payloads of a submission from this process start with."""
+    return Origin(os.getcwd(), {name: value for name, value in outside_job().items() if name not in _CLUSTER})

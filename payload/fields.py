@@ -1,0 +1,165 @@
+"""Check the fields that a user wrote, and turn them into a Payload."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from gapfit.payload.errors import FieldError, InputError, suggest
+from gapfit.payload.model import LOGS, Input, Output, Payload, is_glob
+from gapfit.payload.units import parse_duration
+
+T = TypeVar("T")
+Check = Callable[[Any], Any]
+
+
+def check_fields(fields: Mapping[str, Any], checks: Mapping[str, Check], noun: str = "field") -> dict[str, Any]:
+    """Each value as its check returns it. JSON's null stands for a field that was left out."""
+    checked = {}
+    for name, value in fields.items():
+        if name not in checks:
+            raise FieldError(name, f"unknown {noun} `{name}`: {suggest(name, checks)}")
+        if value is not None:
+            try:
+                checked[name] = checks[name](value)
+            except InputError as error:
+                raise FieldError(name, f"`{name}`: {error}") from None
+    return checked
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str):
+        if "\0" in value:
+            raise InputError("holds a NUL character, which no program can be given")
+        return value
+    if isinstance(value, int):
+        return str(value).lower()  # so that a boolean reads as it was written
+    raise InputError(f"expected text in quotes, not {value!r}")
+
+
+def filled(value: Any) -> str:
+    if not (checked := text(value)).strip():
+        raise InputError("is empty: give it a value, or leave it out")
+    return checked
+
+
+def words(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        raise InputError(f'expected a list of words, like ["one", "two"], not {value!r}')
+    return [text(word) for word in value]
+
+
+def shell_lines(value: Any) -> str:
+    return "\n".join(words(value)) if isinstance(value, list) else text(value)
+
+
+def whole(least: int, most: int = 10**9) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if not (re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", str(value)) and least <= int(value) <= most):
+            raise InputError(f"expected a whole number from {least} to {most}, not {value!r}")
+        return int(value)
+
+    return check
+
+
+def duration(value: Any) -> float:
+    if (seconds := parse_duration(value)) <= 0:
+        raise InputError("must be longer than zero; leave it out for the default")
+    return seconds
+
+
+def table(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"expected a table of names and values, not {value!r}")
+    return value
+
+
+def _command(value: Any) -> str | list[str]:
+    if not isinstance(value, list):
+        return filled(value)
+    filled(value[0] if value else "")
+    return words(value)
+
+
+def _env(value: Any) -> dict[str, str]:
+    for name in table(value):
+        if not text(name) or "=" in name:
+            raise InputError(f"{name!r} cannot be the name of a variable")
+    return {name: text(setting) for name, setting in value.items()}
+
+
+def _sandbox_name(value: Any) -> str:
+    name = os.path.normpath(filled(value))
+    if name == "." or name.split("/")[0] in ("", ".."):
+        raise InputError(f"{value!r} is not inside the sandbox: use a relative name without `..`")
+    return name
+
+
+def _each(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    return lambda value: [check(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _refuse_repeats(names: Iterable[str]) -> None:
+    taken = set(LOGS)
+    for name in names:
+        if name in taken:
+            raise InputError(f"the name {name!r} is taken in the sandbox: give one input another `name`")
+        taken.add(name)
+
+
+class Checker:
+    """Builds the payloads of one file, whose relative paths start from `folder`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.checks: dict[str, Check] = {
+            "name": filled,
+            "command": _command,
+            "env": _env,
+            "setup": lambda value: shell_lines(value) or None,
+            "wrapper": words,
+            "cwd": lambda value: os.path.normpath(self._path(value)),
+            "cores": whole(1),
+            "time": duration,
+            "timeout": duration,
+            "retries": whole(0),
+            "priority": whole(-(10**9)),
+            "inputs": self._inputs,
+            "outputs": _each(self._output),
+        }
+
+    def payload(self, fields: Mapping[str, Any]) -> Payload:
+        checked = check_fields(fields, self.checks)
+        if "command" not in checked:
+            raise FieldError("command", "this payload has no `command`: add one")
+        return Payload(**checked)
+
+    def _path(self, value: Any) -> str:
+        """An absolute path, which keeps a final slash."""
+        path = filled(value).removeprefix("file://")
+        if scheme := re.match(r"\w+://", path):
+            raise InputError(f"{scheme[0]} addresses are not supported: give a local path")
+        return os.path.abspath(os.path.join(self._folder, os.path.expanduser(path))) + "/" * path.endswith("/")
+
+    def _input(self, value: Any) -> Input:
+        fields = value if isinstance(value, dict) else {"url": value}
+        fields = check_fields(fields, {"url": self._path, "name": _sandbox_name})
+        if "url" not in fields:
+            raise InputError("each input needs a `url`: the path to copy from")
+        url = os.path.normpath(fields["url"])
+        return Input(url, fields.get("name") or _sandbox_name(os.path.basename(url)))
+
+    def _inputs(self, value: Any) -> list[Input]:
+        inputs = _each(self._input)(value)
+        _refuse_repeats(item.name for item in inputs)
+        return inputs
+
+    def _output(self, value: Any) -> Output:
+        fields = value if isinstance(value, dict) else {"name": value}
+        fields = check_fields(fields, {"name": _sandbox_name, "url": self._path})
+        if "name" not in fields:
+            raise InputError("each output needs a `name`: the file, folder or glob in the sandbox")
+        output = Output(**fields)
+        if output.url and is_glob(output.name) and not output.url.endswith("/"):
+            raise InputError(f"{output.name!r} can match many files, so its `url` must be a folder: end it with /")
+        return output

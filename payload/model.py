@@ -1,0 +1,51 @@
+"""A payload as it is stored and run: checked, with absolute paths and times in seconds."""
+
+from msgspec import Struct
+
+LOGS = ("stdout", "stderr")
+
+
+class Input(Struct, frozen=True):
+    url: str
+    name: str  # in the sandbox
+
+
+class Output(Struct, frozen=True, omit_defaults=True):
+    name: str  # a file, folder or glob in the sandbox
+    url: str | None = None  # None: it stays there
+
+
+class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
+    command: str | list[str]
+    name: str | None = None
+    env: dict[str, str] = {}
+    setup: str | None = None
+    wrapper: list[str] = []
+    cwd: str | None = None
+    inputs: list[Input] = []
+    outputs: list[Output] = []
+    cores: int = 1
+    time: float | None = None
+    timeout: float | None = None
+    retries: int = 0
+    priority: int = 0
+
+    def content(self) -> tuple[object, ...]:
+        """What it computes. The other fields say how to schedule it, and changing them reruns nothing."""
+        return self.command, self.env, self.setup, self.wrapper, self.cwd, self.inputs, self.outputs
+
+
+class Origin(Struct, frozen=True):
+    """Where, and with what environment, a campaign was submitted."""
+
+    folder: str
+    env: dict[bytes, bytes]
+
+
+def is_glob(name: str) -> bool:
+    return not set(name).isdisjoint("*?[")
+
+
+def sandbox_path(pilot_folder: str, payload: int, attempt: int) -> str:
+    """Sharded, since parallel file systems are slow in large directories."""
+    return f"{pilot_folder}/sandboxes/{payload // 1000}/{payload}.{attempt}"
