@@ -1,0 +1,96 @@
+"""One attempt on a worker: its sandbox, the processes that it runs one after another, and its verdict."""
+
+import os
+import signal
+import time
+from typing import NamedTuple
+
+import msgspec
+
+from gapfit.payload.model import Origin, Payload, sandbox_path
+from gapfit.payload.states import Outcome
+from gapfit.pilot.records import Assignment, Finished
+from gapfit.pilot.spawn import Env
+from gapfit.pilot.trees import Tree
+
+_SPECS = msgspec.msgpack.Decoder(Payload)
+_BASH = ["bash", "--norc", "-o", "pipefail"]  # without --norc, bash reads ~/.bashrc if it was started below sshd
+_LONGEST_ARGUMENT = 32_000  # characters that always fit Linux's 128 KiB
+
+
+class Step(NamedTuple):
+    argv: list[str]
+    cwd: str
+    ours: bool  # the program is gapfit's choice, not the user's
+
+
+def describe_exit(status: int) -> tuple[int, str | None]:
+    """The exit code as a shell gives it, and what went wrong, if anything."""
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return code, f"exit status {code}" if code else None
+    return 128 - code, f"ended by signal {-code} ({signal.strsignal(-code)})"
+
+
+class Attempt:
+    def __init__(self, assignment: Assignment, origin: Origin, pilot_folder: str, slots: list[int]) -> None:
+        self.assignment = assignment
+        self.origin = origin
+        self.slots = slots
+        self.payload = _SPECS.decode(assignment.spec)
+        self.sandbox = sandbox_path(pilot_folder, assignment.id, assignment.attempt)
+        self.base = origin.env  # replaced by the exports of its setup
+        self.started = time.time()
+        self.clock = time.monotonic()
+        self.copied = 0  # how many inputs are in the sandbox
+        self.tree: Tree | None = None
+        self.verdict: tuple[Outcome, str] | None = None  # set when we end it
+
+    @property
+    def copying(self) -> bool:
+        return self.copied < len(self.payload.inputs)
+
+    def next_step(self) -> Step:
+        payload = self.payload
+        if self.copying:
+            # A process of its own, so that a slow copy holds up no other payload, and can be killed.
+            source = payload.inputs[self.copied]
+            target = f"{self.sandbox}/{source.name}"
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            return Step(["cp", "-RLT", "--reflink=auto", "--", source.url, target], self.sandbox, ours=True)
+        self.clock = time.monotonic()
+        cwd = payload.cwd or (self.sandbox if payload.inputs or payload.outputs else self.origin.folder)
+        if isinstance(payload.command, list):
+            return Step(payload.wrapper + payload.command, cwd, ours=False)
+        arguments = ["-c", "--", payload.command]
+        if len(payload.command) > _LONGEST_ARGUMENT:
+            arguments = [f"{self.sandbox}/.gapfit-command"]
+            with open(arguments[0], "w", encoding="utf-8") as file:
+                file.write(payload.command)
+        return Step(payload.wrapper + _BASH + arguments, cwd, ours=not payload.wrapper)
+
+    def environment(self, cwd: str) -> Env:
+        env = self.base.copy()
+        env.setdefault(b"OMP_NUM_THREADS", b"%d" % self.assignment.cores)
+        for name, value in self.payload.env.items():
+            env[name.encode()] = value.encode()
+        env[b"PWD"] = cwd.encode()
+        env[b"GAPFIT_ID"] = b"%d" % self.assignment.id
+        env[b"GAPFIT_ATTEMPT"] = b"%d" % self.assignment.attempt
+        env[b"GAPFIT_SANDBOX"] = self.sandbox.encode()
+        return env
+
+    def missing_output(self) -> str | None:
+        """Checked here, where the files were written: another host may not see them yet."""
+        for output in self.payload.outputs:
+            import glob
+
+            if not glob.glob(output.name, root_dir=self.sandbox):
+                return f"it did not make its output {output.name!r} in its sandbox"
+        return None
+
+    def result(self, rank: int, exit_code: int | None, error: str | None) -> Finished:
+        outcome, error = self.verdict or (Outcome.FAILED if error else Outcome.SUCCEEDED, error)
+        cpu, peak = self.tree.usage if self.tree else (0.0, 0)
+        wall, given = time.monotonic() - self.clock, self.assignment
+        return Finished(given.id, given.turn, rank, self.started, outcome, wall, cpu, peak, exit_code, error)

@@ -1,0 +1,102 @@
+"""Rank 0's thread for the inbox and the journal, so that a slow file system never holds up the MPI loop."""
+
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from gapfit.pilot import spool
+from gapfit.pilot.records import HEARTBEAT, ORDERS, Bye, Event, Hello, Order, Stop
+
+SYNC_INTERVAL = 0.2
+FASTEST_POLL, SLOWEST_POLL = 0.004, 0.25
+
+
+class Courier:
+    def __init__(self, folder: str, hello: Hello) -> None:
+        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when there are orders
+        self.stalled = False  # results cannot be written, so no more should be made
+        self._journal = f"{folder}/{spool.JOURNAL}"
+        self._inbox = spool.Reader(f"{folder}/{spool.INBOX}", ORDERS)
+        self._size = 0
+        self._written_at = self._synced_at = 0.0
+        self._orders: queue.SimpleQueue[list[Order]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        if os.path.getsize(self._journal):
+            raise FileExistsError("this pilot has already run once")
+        self._thread = threading.Thread(target=self._run, args=[hello], daemon=True)
+        self._thread.start()
+
+    def orders(self) -> Iterator[Order]:
+        os.eventfd_read(self.wakeup)
+        while not self._orders.empty():
+            yield from self._orders.get()
+
+    def record(self, events: list[Event]) -> None:
+        self._events.put(events)
+
+    def close(self, bye: Bye) -> None:
+        self.record([bye])
+        self._thread.join(timeout=60)
+
+    def _run(self, hello: Hello) -> None:
+        # Hello is synced before the inbox is read. So a launcher that has synced an order, and then finds no Hello,
+        # knows that the order will be seen before anything starts.
+        self._write(spool.frame([hello]), sync=True)
+        active_at = time.monotonic()
+        while True:
+            if self._fetch():
+                active_at = time.monotonic()
+            events = self._collect(min(max((time.monotonic() - active_at) / 4, FASTEST_POLL), SLOWEST_POLL))
+            now, last = time.monotonic(), bool(events) and isinstance(events[-1], Bye)
+            sync = last or now >= self._synced_at + SYNC_INTERVAL
+            if events or now >= self._written_at + HEARTBEAT:
+                self._write(spool.frame(events), sync=sync)
+            elif sync and self._synced_at < self._written_at:
+                self._write(b"", sync=True)
+            if last:
+                return
+            if events:
+                active_at = now
+
+    def _fetch(self) -> bool:
+        try:
+            orders = self._inbox.read()
+        except FileNotFoundError:  # the workspace was deleted
+            orders = [Stop()]
+        except OSError as error:
+            print(f"gapfit: cannot read the inbox: {error}", file=sys.stderr)
+            return False
+        if orders:
+            self._orders.put(orders)
+            os.eventfd_write(self.wakeup, 1)
+        return bool(orders)
+
+    def _collect(self, timeout: float) -> list[Event]:
+        try:
+            events = self._events.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        while not self._events.empty():
+            events += self._events.get()
+        return events
+
+    def _write(self, data: bytes, *, sync: bool) -> None:
+        while True:
+            try:
+                spool.write_at(self._journal, self._size, data, sync=sync)
+                break
+            except FileNotFoundError:
+                break
+            except OSError as error:
+                if not self.stalled:
+                    print(f"gapfit: cannot write the journal, and will keep trying: {error}", file=sys.stderr)
+                self.stalled = True
+                time.sleep(1)
+        self.stalled = False
+        self._size += len(data)
+        self._written_at = time.monotonic()
+        if sync:
+            self._synced_at = self._written_at

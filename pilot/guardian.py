@@ -1,0 +1,71 @@
+"""The guardian: a small process beside each worker, which runs the process manager.
+
+It is started before MPI is, so payloads inherit nothing of MPI's. It has a session of its own, so it outlives a
+worker that is killed, and then kills everything that it started.
+
+    python -m gapfit.pilot.guardian PILOT_FOLDER      (standard input is a socket to the worker)
+"""
+
+import gc
+import os
+import select
+import signal
+import sys
+import time
+
+import msgspec
+
+from gapfit.pilot.channel import Channel
+from gapfit.pilot.manager import ProcessManager
+from gapfit.pilot.records import ORDERS
+from gapfit.pilot.trees import kill_all_below
+
+REPORT_INTERVAL = 0.05  # while it has work queued; a guardian with an empty slot reports at once
+
+
+def _serve(manager: ProcessManager, channel: Channel) -> bool:
+    """Whether it ended as it was told to."""
+    wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    due = next_report = 0.0
+    while not channel.closed:
+        timeout = min(max(due - time.monotonic(), 0), 3600)
+        blocked = [channel.descriptor] if channel.unsent else []
+        readable, writable, _ = select.select([wakeup, channel.descriptor], blocked, [], timeout)
+        if wakeup in readable and os.read(wakeup, 4096).strip(bytes([signal.SIGCHLD])):
+            return False
+        if writable:
+            channel.flush()
+        if channel.descriptor in readable:
+            for message in channel.receive():
+                for order in ORDERS.decode(message):
+                    manager.obey(order)
+        due = manager.step()
+        if manager.done:
+            os.set_blocking(channel.descriptor, True)
+            channel.send(msgspec.msgpack.encode(manager.report()))
+            return True
+        if manager.has_news:
+            if manager.starving or time.monotonic() >= next_report:
+                channel.send(msgspec.msgpack.encode(manager.report()))
+                next_report = time.monotonic() + REPORT_INTERVAL
+            else:
+                due = min(due, next_report)
+    return False
+
+
+def main() -> None:
+    channel = Channel(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # which payloads inherit
+    gc.freeze()
+    try:
+        orderly = _serve(ProcessManager(sys.argv[1]), channel)
+    finally:
+        kill_all_below()
+    os._exit(0 if orderly else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Rank 0's second job: joins the dispatcher to the inbox, the journal and the clock."""
+
+import os
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from gapfit.pilot.courier import Courier
+from gapfit.pilot.dispatch import Dispatcher
+from gapfit.pilot.records import Bye, Drain, Hello, Report, Stop
+
+IDLE_LIMIT = 30.0  # a live launcher ends an idle pilot at once; this is for when there is none
+_REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+class Leader:
+    def __init__(self, folder: str, hello: Hello, *, tied: bool) -> None:
+        """A `tied` pilot stops when its standard input closes, which is when its starter ends, however it does."""
+        self._courier = Courier(folder, hello)
+        self._tied = tied
+        self._busy_at = time.monotonic()
+        deadline = None if hello.deadline is None else hello.deadline - time.time() + time.monotonic()
+        self._dispatcher = Dispatcher(hello.cores, deadline)
+        self.descriptors = [self._courier.wakeup, *([0] if tied else [])]
+
+    @property
+    def done(self) -> bool:
+        return self._dispatcher.done
+
+    def step(self, readable: list[int], reports: list[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Yields a message for each worker that has new orders."""
+        dispatcher, now = self._dispatcher, time.monotonic()
+        for rank, message in reports:
+            dispatcher.hear(rank, _REPORTS.decode(message), now)
+        if self._courier.wakeup in readable:
+            for order in self._courier.orders():
+                dispatcher.obey(order)
+        if 0 in readable and not os.read(0, 4096):
+            self.descriptors.remove(0)
+            dispatcher.obey(Stop())
+        if self._tied or not dispatcher.idle:
+            self._busy_at = now
+        if self._courier.stalled or now > self._busy_at + IDLE_LIMIT:
+            dispatcher.obey(Drain())
+        dispatcher.advance(now)
+        if dispatcher.events:
+            self._courier.record(dispatcher.events)
+            dispatcher.events = []
+        while dispatcher.orders:
+            rank, orders = dispatcher.orders.popitem()
+            yield rank, msgspec.msgpack.encode(orders)
+
+    def close(self) -> None:
+        self._courier.close(Bye(time.time(), self._dispatcher.fault))

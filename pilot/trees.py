@@ -1,0 +1,133 @@
+"""Keep track of whole process trees, whatever their members do to leave them.
+
+Each tree's root starts a session of its own. This process adopts every orphan below it, so an unexpected child is
+the remains of some tree. It is traced by its session, else by the marker in its environment. One that has shed
+both belongs to any of the trees that were alive when it was found, and ends with the last of them.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Iterable
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:  # it has just ended, or is not ours to read
+        return b""
+
+
+def children(pid: int) -> list[int]:
+    # psutil would read all of /proc for each tree, which is too slow for a node full of payloads.
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def _signal_below(roots: Iterable[int], number: int) -> set[int]:
+    """Signal whole process groups, which a fork cannot outrun. Returns the sessions that were met."""
+    pids, groups, sessions = list(roots), set(), set()
+    for pid in pids:
+        pids += children(pid)
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(pid))
+            sessions.add(os.getsid(pid))
+    for group in groups - {os.getpgrp()}:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+    return sessions
+
+
+def kill_all_below() -> None:
+    """Kill and reap every process that this one has started or adopted."""
+    own_group = os.getpgrp()
+    while True:
+        pids = []
+        for pid in children(os.getpid()):
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(pid) != own_group:  # a helper of the MPI library's
+                    pids.append(pid)
+        if not pids:
+            return
+        _signal_below(pids, signal.SIGKILL)
+        os.waitpid(pids[0], 0)
+
+
+class Tree:
+    __slots__ = ("marker", "root", "sessions", "status", "usage")
+
+    def __init__(self, root: int, marker: bytes) -> None:
+        self.root = root
+        self.marker = marker  # an entry of its environment that no other tree has
+        self.sessions = {root}
+        self.status: int | None = None  # set when the root has ended
+        self.usage = (0.0, 0)  # CPU seconds and peak bytes
+
+
+class Forest:
+    """All the trees below this process, which must have only one thread."""
+
+    def __init__(self) -> None:
+        adopt_orphans()
+        self._trees: dict[int, Tree] = {}
+        self._ending: list[Tree] = []
+        self._strays: dict[int, set[Tree]] = {}
+        self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
+
+    def add(self, root: int, marker: bytes) -> Tree:
+        tree = self._trees[root] = Tree(root, marker)
+        return tree
+
+    def signal(self, tree: Tree, number: int) -> None:
+        self._find_strays()
+        roots = [pid for pid, owners in self._strays.items() if owners == {tree}]
+        tree.sessions |= _signal_below(roots + [tree.root] * (tree.status is None), number)
+
+    def reap(self, *, spare: Iterable[Tree] = ()) -> list[Tree]:
+        """The trees of which nothing is left. What outlives its root is killed, unless its tree is to be spared."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                if tree := self._trees.pop(pid, None):
+                    tree.status, tree.usage = status, (usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+                    self._ending.append(tree)
+        if not self._ending:
+            return []
+        self._find_strays()
+        gone, self._ending = self._ending, []
+        if self._strays:
+            for tree in gone:
+                for owners in self._strays.values():
+                    if len(owners) > 1:
+                        owners.discard(tree)
+                if {tree} in self._strays.values():
+                    self._ending.append(tree)
+            for tree in set(self._ending).difference(spare):
+                self.signal(tree, signal.SIGKILL)
+        return [tree for tree in gone if tree not in self._ending]
+
+    def _find_strays(self) -> None:
+        listing = b""
+        while part := os.pread(self._children, 1 << 16, len(listing)):
+            listing += part
+        pids = [pid for pid in map(int, listing.split()) if pid not in self._trees]
+        self._strays = {pid: self._strays.get(pid) or self._trace(pid) for pid in pids}
+
+    def _trace(self, pid: int) -> set[Tree]:
+        trees, session = [*self._trees.values(), *self._ending], os.getsid(pid)
+        if owners := {tree for tree in trees if session in tree.sessions}:
+            return owners
+        environment = _read(f"/proc/{pid}/environ").split(b"\0")
+        return {tree for tree in trees if tree.marker in environment} or set(trees)

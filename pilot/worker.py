@@ -1,0 +1,76 @@
+"""One MPI rank: passes orders to its guardian, and reports to rank 0."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+
+import msgspec
+from mpi4py import MPI
+
+from gapfit.payload.errors import GapfitError
+from gapfit.pilot.channel import Channel
+from gapfit.pilot.grant import Grant, cut_slots
+from gapfit.pilot.mail import Mail
+from gapfit.pilot.records import Hello, Seat
+
+FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05
+END_MARGIN = 5.0  # left before the allocation ends, to stop payloads and record them
+
+
+def _check_world(world: MPI.Intracomm, grant: Grant) -> None:
+    if world.size != len(grant.cores):
+        raise GapfitError(
+            f"expected {len(grant.cores)} ranks, but this MPI world has {world.size}: "
+            "`mpi_launcher` and `mpi_library` must belong to the same MPI, and start one rank on each node"
+        )
+
+
+def _hello(hosts: list[str], grant: Grant) -> Hello:
+    now = time.time()
+    deadline = None if grant.end is None else grant.end - min(END_MARGIN, (grant.end - now) / 10)
+    return Hello(hosts, grant.cores, now, deadline, " ".join(MPI.Get_library_version().splitlines()[0].split()))
+
+
+def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian_status: Callable[[], int]) -> None:
+    world = MPI.COMM_WORLD
+    _check_world(world, grant)
+    rank, alone, parent = world.rank, world.size == 1, os.getppid()
+    # Workers share CPUs if they are on one host and the MPI launcher gave them the same ones.
+    places: list[tuple[str, list[int]]] = world.allgather((os.uname().nodename, cpus))
+    neighbours = [other for other, place in enumerate(places) if place == places[rank]]
+    slots = cut_slots(cpus, [grant.cores[other] for other in neighbours], neighbours.index(rank))
+    guardian.send(msgspec.msgpack.encode([Seat(rank, slots)]))
+    leader = None
+    if rank == 0:
+        from gapfit.pilot.leader import Leader
+
+        leader = Leader(folder, _hello([host for host, _ in places], grant), tied=grant.tied)
+    mail, active_at = Mail(world), time.monotonic()
+    while not (guardian.closed and not mail.busy and (leader is None or leader.done)):
+        # MPI offers nothing to sleep on, so it is polled: quickly after a message, slowly when all is quiet.
+        pause = 0 if mail.busy else (time.monotonic() - active_at) / 8
+        pause = 5 * SLOWEST_POLL if alone else min(max(pause, FASTEST_POLL), SLOWEST_POLL)
+        watched = ([] if guardian.closed else [guardian.descriptor]) + (leader.descriptors if leader else [])
+        readable, writable, _ = select.select(watched, [guardian.descriptor] if guardian.unsent else [], [], pause)
+        if writable:
+            guardian.flush()
+        reports = guardian.receive() if guardian.descriptor in readable else []
+        if guardian.closed and guardian_status():
+            raise GapfitError(f"the guardian of rank {rank} was ended")
+        if not alone and os.getppid() != parent:
+            raise GapfitError("the MPI launcher was ended")
+        received = [] if alone else mail.receive()
+        if readable or received:
+            active_at = time.monotonic()
+        if leader:
+            for target, message in leader.step(readable, received + [(0, report) for report in reports]):
+                guardian.send(message) if target == 0 else mail.send(target, message)
+        else:
+            for _, message in received:
+                guardian.send(message)
+            for report in reports:
+                mail.send(0, report)
+    if leader:
+        leader.close()
+    MPI.Finalize()
