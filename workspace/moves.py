@@ -1,0 +1,49 @@
+"""Moves that several operations share."""
+
+from gapfit.payload.model import Payload
+from gapfit.payload.states import State
+from gapfit.workspace.records import Fate, Row, Shape, coarse
+from gapfit.workspace.store import Order, Store
+
+
+def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
+    """Give a row a fresh start under this payload's fields. Returns the shape to move it to."""
+    row.stages_in = bool(payload.inputs)
+    row.stages_out = any(output.url for output in payload.outputs)
+    row.retries, row.crashes, row.company, row.error = payload.retries, 0, 0, None
+    return Shape(campaign, payload.priority, payload.cores, coarse(payload.time))
+
+
+def release(store: Store, row: Row, shape: Shape | None = None) -> None:
+    """Take a payload from its pilot without a result. It runs again unless it is no longer wanted."""
+    state = State.READY
+    if row.fate == Fate.CANCEL:
+        state, row.error = State.CANCELLED, "killed on request"
+    elif store.shapes[row.shape].removed:
+        state, row.error = State.CANCELLED, "no longer in its campaign's file"
+    row.fate = None
+    store.move(row, state, pilot=0, shape=shape)
+
+
+def interrupt(store: Store, row: Row, fate: Fate) -> None:
+    """End what an unfinished payload is doing. One that a pilot knows of meets its fate when the pilot answers."""
+    row.fate = fate
+    if row.state in (State.READY, State.STAGING_IN):
+        release(store, row)
+        return
+    store.move(row, row.state)
+    if row.state != State.STAGING_OUT:
+        store.orders.append(Order("kill", row.pilot, row.id))
+
+
+def revive(store: Store, row: Row, shape: Shape) -> None:
+    """Give an ended payload another go, or only its stage-out if that is all that failed."""
+    state = State.STAGING_OUT if row.undelivered else State.READY
+    row.undelivered = False
+    store.move(row, state, shape=shape)
+
+
+def clear_failures(store: Store) -> None:
+    """A user who submits or retries may have mended the cause, so the launcher need not sit out its back-off."""
+    if launcher := store.ledger.launcher:
+        launcher.failures, launcher.failure, launcher.refused = 0, None, False

@@ -1,0 +1,172 @@
+"""What the store holds. Campaigns, pilots and the launcher are kept as JSON: give new fields a default."""
+
+import math
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gapfit.payload.states import Outcome, State
+from gapfit.workspace.process import Process
+
+TRIAL = 20  # a campaign pauses when this many results are in, and all are failures
+
+
+class Shape(NamedTuple):
+    """What payloads have in common that the planner need not tell apart."""
+
+    campaign: int
+    priority: int
+    cores: int
+    time: float  # 0: no estimate
+    removed: bool = False  # no longer in its campaign's file
+
+    def rank(self) -> tuple[int, int, float, int]:
+        """Sorts shapes in the order in which they are served."""
+        return -self.priority, -self.cores, -self.time, self.campaign
+
+
+def coarse(seconds: float | None) -> float:
+    """An estimate rounded up, so that a million different ones make a few hundred shapes."""
+    if not seconds:
+        return 0.0
+    step = 1 if seconds <= 60 else 5 if seconds <= 600 else 60
+    return float(math.ceil(seconds / step) * step)
+
+
+class Fate(StrEnum):
+    """What to do with a payload when its pilot lets go of it."""
+
+    CANCEL = "cancel"
+    RERUN = "rerun"
+
+
+class Row(Struct, gc=False):
+    """The part of a payload that changes. Only `Store.move` may set `state`, `pilot` and `shape`."""
+
+    id: int
+    state: State
+    pilot: int  # 0: none
+    shape: int
+    stages_in: bool = False
+    stages_out: bool = False
+    retries: int = 0  # that it has left
+    turn: int = 0
+    attempt: int = 0  # the number of the last one that started
+    crashes: int = 0  # pilots that died under it
+    company: int = 0
+    undelivered: bool = False  # it ran well, and only its stage-out failed
+    fate: Fate | None = None
+    error: str | None = None
+
+
+class Attempt(Struct, gc=False):
+    payload: int
+    number: int
+    pilot: int
+    host: str | None = None
+    rank: int | None = None
+    started: float | None = None
+    outcome: Outcome | None = None  # None while it runs
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    exit_code: int | None = None
+    error: str | None = None
+
+
+class Campaign(Struct):
+    id: int
+    name: str
+    key: str  # what `submit` knows it by: the name given, or its file's path
+    succeeded: int = 0
+    seconds: float = 0.0  # the wall time of those
+    succeeded_at: float = 0.0
+    failed: int = 0
+    paused: bool = False
+    keep_going: bool = False
+    reserved_until: float = 0.0  # `run` is about to lend it a pilot, so batch pilots leave it alone
+
+
+class PilotState(StrEnum):
+    PREPARING = "preparing"
+    QUEUED = "queued"
+    RUNNING = "running"
+    STAGING_OUT = "staging-out"
+    DONE = "done"
+
+
+class Pilot(Struct, kw_only=True):
+    id: int = 0
+    state: PilotState = PilotState.PREPARING
+    system: str
+    nodes: int
+    cores: int  # on each node; once it runs, on its largest
+    slots: int
+    seconds: float | None  # its time limit
+    longest: float | None = None  # the longest payload that any pilot of its kind could run
+    campaign: int | None = None  # set if `run` lent it, for this campaign alone
+    starter: Process | None = None
+    job: str | None = None
+    submitted: float | None = None
+    started: float | None = None
+    deadline: float | None = None
+    ended: float | None = None
+    hosts: list[str] = []  # empty until it says Hello
+    library: str | None = None  # the MPI that it runs on
+    inbox_size: int = 0
+    journal_offset: int = 0
+    draining: bool = False
+    cancelled: float | None = None  # when we decided to end it
+    worked: bool = False
+    note: str | None = None  # why it waits, or why it ended
+    fault: str | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.state not in (PilotState.STAGING_OUT, PilotState.DONE)
+
+    @property
+    def takes_work(self) -> bool:
+        return self.live and not self.draining and self.cancelled is None
+
+
+class Gap(Struct, frozen=True):
+    """This many nodes are free for this long."""
+
+    nodes: int
+    seconds: int | None
+
+
+class Reach(Struct, frozen=True):
+    """The most that a payload can ask for and still fit a pilot."""
+
+    cores: int
+    seconds: float
+    affordable: float | None  # the longest that the rest of the budget pays for; below 0: no pilot at all
+
+
+class Launcher(Struct):
+    """The last launcher to run here, and what it last saw."""
+
+    process: Process
+    settings: bytes
+    draining: bool = False
+    stopped: bool = False  # someone stopped it
+    retired: bool = False  # it ended because its work had
+    surveyed: float | None = None
+    gaps: list[Gap] = []
+    reach: Reach | None = None
+    notes: list[str] = []  # why its last plan started no more pilots
+    error: str | None = None  # why the scheduler is not answering
+    failures: int = 0  # pilots in a row that were refused or did no work
+    failure: str | None = None
+    failed_at: float = 0.0
+    refused: bool = False  # the scheduler said no, and will again
+
+
+class Ledger(Struct):
+    tag: str  # in each pilot's name, to tell ours from those of other workspaces
+    pilots: int = 0
+    spent: float = 0.0  # node-hours, of pilots that have ended
+    launcher: Launcher | None = None

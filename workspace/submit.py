@@ -1,0 +1,141 @@
+"""Queue a campaign, or bring one that exists in line with its file."""
+
+import hashlib
+import itertools
+import os
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from gapfit.payload.environment import current_origin
+from gapfit.payload.model import Payload
+from gapfit.payload.states import UNFINISHED, UNSTARTED, State
+from gapfit.payload.text import STDIN
+from gapfit.workspace import moves
+from gapfit.workspace.records import Campaign, Fate, Row
+from gapfit.workspace.requests import Submit, Submitted
+from gapfit.workspace.selection import name_key
+from gapfit.workspace.store import AMONG, Order, Store, decode_payload, listing
+
+RESERVATION = 30.0
+_BATCH = 2000
+_encode = msgspec.msgpack.Encoder(order="deterministic").encode
+_decode_batch = msgspec.msgpack.Decoder(list[Payload]).decode
+
+
+def submission(payloads: Iterable[Payload], path: str, name: str | None) -> Submit:
+    """The request for a whole file, packed small. An error in the file is raised here, before anything is sent."""
+    batches, remaining = [], iter(payloads)
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        batches.append(zlib.compress(_encode(batch), 1))
+    if name is None and (path == STDIN or not os.path.isfile(path)):
+        # A pipe has no path. Known by its content, the same list resumes and another one cancels nothing.
+        name = "stdin-" + hashlib.sha256(b"".join(batches)).hexdigest()[:8]
+    return Submit(name or os.path.realpath(path), name or os.path.basename(path), current_origin(), batches)
+
+
+def _campaign(store: Store, request: Submit) -> Campaign:
+    campaigns = store.campaigns.values()
+    if known := next((found for found in campaigns if request.key in (found.key, found.name)), None):
+        return known
+    taken = {campaign.name for campaign in campaigns}
+    names = itertools.chain([request.name], (f"{request.name}-{n}" for n in itertools.count(2)))
+    return Campaign(len(campaigns) + 1, next(name for name in names if name not in taken), request.key)
+
+
+class _Merge:
+    def __init__(self, store: Store, request: Submit) -> None:
+        self.store = store
+        self.campaign = _campaign(store, request)
+        self.counts = Submitted(self.campaign.name)
+        self.resumes = self.campaign.id in store.campaigns
+        origin = msgspec.msgpack.encode(request.origin)
+        store.query("INSERT OR IGNORE INTO origins (body) VALUES (?)", origin)
+        self.origin: int = store.query("SELECT id FROM origins WHERE body=?", origin)[0][0]
+        self.last_old: int = store.query("SELECT coalesce(max(id), 0) FROM payloads")[0][0]
+        self.present = bytearray(self.last_old + 1 if self.resumes else 0)  # by id: is it still in the file?
+        self.occurrences: Counter[bytes] = Counter()
+
+    def key(self, payload: Payload) -> bytes:
+        if payload.name is not None:
+            return name_key(payload.name)
+        digest = hashlib.blake2b(_encode(payload.content()), digest_size=16).digest()
+        self.occurrences[digest] += 1
+        return b"#%b%d" % (digest, self.occurrences[digest])
+
+    def take(self, payloads: list[Payload]) -> None:
+        fresh = {self.key(payload): payload for payload in payloads}
+        if self.resumes:
+            marks = ",".join("?" * len(fresh))
+            statement = f"SELECT id, key, spec FROM specs WHERE campaign=? AND key IN ({marks})"
+            known = self.store.query(statement, self.campaign.id, *fresh)
+            rows = self.store.rows_by_id(number for number, _, _ in known)
+            respecified = []
+            for number, key, spec in known:
+                self.present[number] = True
+                if self.renew(rows[number], decode_payload(spec), payload := fresh.pop(key)):
+                    respecified.append((self.origin, _encode(payload), number))
+            self.store.respecify(respecified)
+        added, specs = [], []
+        for number, (key, payload) in enumerate(fresh.items(), self.last_old + self.counts.new + 1):
+            row = Row(number, State.READY, 0, 0)
+            row.shape = self.store.shape_id(moves.adopt(row, payload, self.campaign.id))
+            added.append(row)
+            specs.append((number, self.campaign.id, key, self.origin, _encode(payload)))
+        self.store.add(added, specs)
+        self.counts.new += len(added)
+
+    def renew(self, row: Row, old: Payload, new: Payload) -> bool:
+        """Whether it will run under the new fields."""
+        store, changed = self.store, old.content() != new.content()
+        if row.state == State.FINISHED and not changed:
+            self.counts.kept += 1
+            if store.shapes[row.shape].removed:
+                store.move(row, row.state, shape=store.shapes[row.shape]._replace(removed=False))
+            return False
+        self.counts.changed += changed
+        self.counts.again += not changed
+        shape = moves.adopt(row, new, self.campaign.id)
+        if row.state in UNFINISHED:
+            store.move(row, row.state, shape=shape)
+            if changed or row.fate:
+                moves.interrupt(store, row, Fate.RERUN)
+        else:
+            row.undelivered = row.undelivered and not changed
+            moves.revive(store, row, shape)
+        return True
+
+    def remove_the_rest(self) -> None:
+        store = self.store
+        shapes = [n for n, shape in store.shapes.items() if shape.campaign == self.campaign.id and not shape.removed]
+        for page in store.pages(f"id<=? AND +shape {AMONG}", self.last_old, listing(shapes)):
+            for row in page:
+                if not self.present[row.id]:
+                    self.counts.cancelled += row.state in UNSTARTED
+                    store.move(row, row.state, shape=store.shapes[row.shape]._replace(removed=True))
+                    if row.state == State.ASSIGNED:
+                        store.orders.append(Order("recall", row.pilot, row.id))
+                    elif row.state in UNSTARTED:
+                        moves.release(store, row)
+
+
+def submit(store: Store, request: Submit) -> Submitted:
+    merge = _Merge(store, request)
+    for batch in request.batches:
+        merge.take(_decode_batch(zlib.decompress(batch)))
+    if merge.resumes:
+        merge.remove_the_rest()
+    campaign, counts = merge.campaign, merge.counts
+    if counts.new or counts.changed:
+        campaign.keep_going = False
+        if not counts.kept:  # what succeeded before says nothing about these
+            campaign.succeeded, campaign.seconds = 0, 0.0
+    campaign.keep_going |= request.keep_going
+    campaign.paused, campaign.failed = False, 0
+    campaign.reserved_until = time.time() + RESERVATION if request.reserve else 0.0
+    store.save(campaign)
+    moves.clear_failures(store)
+    return counts
