@@ -1,0 +1,1 @@
+"""Batch systems. A back end only builds commands and parses their output; `shell` runs them."""

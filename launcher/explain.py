@@ -1,0 +1,88 @@
+"""Why payloads are not starting. It reads only the store, so it costs the scheduler nothing."""
+
+import time
+from collections import Counter
+
+from gapfit.launcher.pilots.service import SILENCE, Pilots
+from gapfit.launcher.planner.limits import obstacle
+from gapfit.payload.states import ACTIVE, UNSTARTED, State
+from gapfit.payload.units import format_duration, plural
+from gapfit.workspace.lease import Role
+from gapfit.workspace.owner import Owner
+from gapfit.workspace.queries import launcher_status
+from gapfit.workspace.records import TRIAL, Launcher, Pilot, PilotState, Reach, Shape
+from gapfit.workspace.requests import Explanation, LauncherStatus, Why
+from gapfit.workspace.selection import resolve, tally
+from gapfit.workspace.store import Store
+
+GIVE_UP_AFTER = 3  # pilots in a row that failed; the launcher goes on trying, ever more slowly
+
+
+def absence(launcher: LauncherStatus) -> str | None:
+    if launcher.state == "dead":
+        return f"The launcher is dead (it was pid {launcher.pid} on {launcher.host}): run `gapfit launcher start`."
+    if launcher.state in ("none", "stopped"):
+        return "No launcher is running: start one with `gapfit launcher start`, or use `gapfit run FILE`."
+    return None
+
+
+def _blocker(store: Store, shape: Shape, reach: Reach | None) -> str | None:
+    if (campaign := store.campaigns[shape.campaign]).paused:
+        cure = "mend the cause, then use `gapfit retry` or --keep-going"
+        return f"campaign {campaign.name} is paused, because its first {TRIAL} results all failed: {cure}"
+    return obstacle(shape.cores, shape.time, reach) if reach else None
+
+
+def _about_pilot(store: Store, pilot: Pilot) -> str:
+    name = f"Pilot {pilot.id}{f' (job {pilot.job})' if pilot.job else ''}"
+    if pilot.state == PilotState.PREPARING:
+        staging = store.count([State.STAGING_IN], pilot=pilot.id)
+        return f"{name} is being prepared: the inputs of {plural(staging, 'payload')} are being staged."
+    if pilot.state == PilotState.QUEUED:
+        waited = format_duration(time.time() - (pilot.submitted or 0))
+        return f"{name} has been queued for {waited}{f': {pilot.note}' if pilot.note not in (None, 'None') else ''}."
+    if not pilot.takes_work:
+        return f"{name} is ending."
+    running = store.count([State.RUNNING], pilot=pilot.id)
+    return f"{name} is running {plural(running, 'payload')} on {plural(pilot.slots, 'core')}."
+
+
+def _about_launcher(launcher: Launcher) -> list[str]:
+    reasons = ["The launcher is draining, and starts no more pilots."] * launcher.draining
+    if launcher.error:
+        reasons.append(f"The scheduler is not answering: {launcher.error}")
+    if launcher.failure:
+        reasons.append(f"Pilots are failing, so the launcher is backing off. The last: {launcher.failure}")
+    return reasons + [f"No further pilot: {note}." for note in launcher.notes]
+
+
+def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
+    store, launcher = owner.store, owner.store.ledger.launcher
+    match = resolve(store, request.selection)
+    counts = tally(store, match)
+    absent = absence(launcher_status(store, owner.holder))
+    reach = request.reach or (launcher.reach if launcher and not absent else None)
+    states, blocked = Counter[State](), Counter[str]()
+    for (state, shape), count in counts.items():
+        states[state] += count
+        if state == State.READY and (blocker := _blocker(store, store.shapes[shape], reach)):
+            blocked[blocker] += count
+    reasons = [f"{plural(count, 'payload')} cannot start: {blocker}." for blocker, count in blocked.items()]
+    live = [pilot for pilot in store.pilots.values() if pilot.live]
+    active, could_start = sum(states[state] for state in ACTIVE), states[State.READY] - blocked.total()
+    stuck = bool(states[State.READY]) and not (active or could_start)
+    if request.reach is None and (active or could_start):
+        lent = owner.holder.role > Role.COMMAND and any(pilot.campaign for pilot in live)
+        if absent and not lent:
+            reasons.append(absent)
+            stuck = not any(pilot.hosts and pilots.silence(pilot) < SILENCE for pilot in live)
+        elif launcher and not absent and (could_start or any(states[state] for state in UNSTARTED[1:])):
+            reasons += _about_launcher(launcher)
+            stuck = not (active or live) and (launcher.refused or launcher.failures >= GIVE_UP_AFTER)
+        reasons += [_about_pilot(store, pilot) for pilot in live]
+        reasons = reasons or ["The launcher will look for a gap at its next poll."]
+    if not any(states[state] for state in UNSTARTED):
+        summary = ", ".join(f"{count} {state}" for state, count in states.items() if count)
+        reasons.insert(0, f"Nothing is waiting to start: {summary or 'nothing was submitted'}.")
+    rows = store.rows_by_id(match.ids).values() if match.ids else ()
+    return Explanation(reasons + [f"Payload {row.id} is {row.state}: {row.error}" for row in rows if row.error], stuck)

@@ -1,0 +1,90 @@
+"""The command that starts a pilot, and a pilot's processes on this host."""
+
+import importlib.util
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from gapfit.launcher.settings import Settings
+from gapfit.payload.environment import outside_job, outside_mpi
+from gapfit.payload.errors import GapfitError
+from gapfit.workspace.process import Process
+
+LOG = "log"
+_MODULE = "gapfit.pilot"
+
+
+def bundled_mpiexec() -> str:
+    """The mpich wheel installs it beside the library that mpi4py will load: <prefix>/bin, as to <prefix>/lib."""
+    spec = importlib.util.find_spec("mpi4py")
+    if spec and spec.origin and (path := Path(spec.origin).parents[4] / "bin/mpiexec").exists():
+        return str(path)
+    raise GapfitError("the mpich package's mpiexec is missing: reinstall gapfit, or set `mpi_launcher`")
+
+
+def _setup(settings: Settings) -> str:
+    from gapfit.pilot.setups import setup_script
+
+    library = f"export MPI4PY_LIBMPI={shlex.quote(settings.mpi_library)}\n" if settings.mpi_library else ""
+    return (setup_script(settings.setup) if settings.setup else "") + library
+
+
+def _pilot(folder: str) -> list[str]:
+    return [sys.executable, "-P", "-m", _MODULE, folder]
+
+
+def job_script(system: str, settings: Settings, folder: str, nodes: int, **values: object) -> str:
+    import jinja2
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("gapfit.templates", ""), trim_blocks=True)
+    launcher = settings.mpi_launcher or [bundled_mpiexec(), "-ppn", "1"]
+    command = shlex.join([*launcher, "-n", str(nodes), *_pilot(folder)])
+    return templates.get_template(f"{system}.sh.j2").render(values, setup=_setup(settings), command=command) + "\n"
+
+
+def _start(argv: list[str], env: dict[bytes, bytes], folder: str, tied: bool) -> subprocess.Popen[bytes]:
+    """In its own session, so that Ctrl-C reaches only us. A tied pilot stops when its standard input closes."""
+    stdin = subprocess.PIPE if tied else subprocess.DEVNULL
+    with open(f"{folder}/{LOG}", "ab") as log:
+        return subprocess.Popen(argv, env=env, cwd=folder, stdin=stdin, stdout=log, stderr=log, start_new_session=True)
+
+
+def start_here(
+    settings: Settings, folder: str, cores: list[int], end: float | None, tied: bool
+) -> subprocess.Popen[bytes]:
+    """A pilot whose workers are all on this host. A single one needs no MPI launcher."""
+    argv = [*_pilot(folder), ",".join(map(str, cores)), str(end or "-"), *["tied"] * tied]
+    if len(cores) > 1:
+        launcher = settings.mpi_launcher or [bundled_mpiexec(), "-launcher", "fork", "-hosts", "localhost"]
+        argv = [*launcher, "-n", str(len(cores)), *argv]
+    if settings.setup or settings.mpi_library:
+        argv = ["bash", "--norc", "-c", f'{_setup(settings)}exec "$@"', "bash", *argv]
+    # Shared memory only: the ranks then open no network port, and start sooner.
+    return _start(argv, {b"UCX_TLS": b"self,sm"} | outside_job(), folder, tied)
+
+
+def start_across(
+    system: str, settings: Settings, folder: str, nodes: int, end: float | None
+) -> subprocess.Popen[bytes]:
+    """A tied pilot on every node of the allocation that this process runs in."""
+    script = job_script(system, settings, folder, nodes, end=end or "-", flags="tied")
+    return _start(["bash", "--norc", "-c", script], outside_mpi(), folder, tied=True)
+
+
+def survivors(folder: str) -> list[Process]:
+    """This pilot's workers and guardians on this host. Its payloads are gone when they are."""
+    import psutil
+
+    found = ((process.pid, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+    return [Process.of(pid) for pid, words in found if folder in words and any(_MODULE in word for word in words)]
+
+
+def last_words(folder: str) -> str:
+    """The end of a pilot's log, for a message."""
+    path = Path(folder, LOG)
+    if not path.exists():
+        return f"it wrote no log, so perhaps its nodes cannot see {folder}"
+    lines = [line.strip() for line in path.read_text(errors="replace").splitlines() if line.strip(" =")]
+    ours = [line for line in lines if line.startswith("gapfit:")]
+    return f"{'; '.join(ours[:1] or lines[-3:]) or 'its log is empty'} (see {path})"

@@ -1,0 +1,114 @@
+"""What the end of an attempt means for its payload and its campaign."""
+
+import os
+import time
+
+from gapfit.payload.states import Outcome, State
+from gapfit.payload.units import format_duration
+from gapfit.pilot.records import Finished, Returned, Started
+from gapfit.workspace.moves import release
+from gapfit.workspace.records import TRIAL, Attempt, Fate, Pilot, Row, coarse
+from gapfit.workspace.store import Store
+
+# A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
+# with an eighth of the company that it had, and it fails only for a death that it had alone.
+SUSPECT_AFTER, GUILTY_AFTER, THINNING = 2, 4, 8
+LONGER = 1.5  # a payload that ran out of pilot next gets this much more
+
+
+def fail(store: Store, row: Row, error: str | None) -> None:
+    row.error, row.fate = error, None
+    store.move(row, State.FAILED, pilot=0)
+    campaign = store.campaigns[store.shapes[row.shape].campaign]
+    campaign.failed += 1
+    if campaign.failed >= TRIAL and not campaign.succeeded and not campaign.keep_going:
+        campaign.paused = True
+    store.save(campaign)
+
+
+def finish(store: Store, row: Row, wall: float) -> None:
+    row.error = row.fate = None
+    store.move(row, State.FINISHED, pilot=0)
+    campaign = store.campaigns[store.shapes[row.shape].campaign]
+    campaign.succeeded += 1
+    campaign.seconds += wall
+    campaign.succeeded_at = time.time()
+    store.save(campaign)
+
+
+def _start(store: Store, row: Row) -> None:
+    if row.state == State.ASSIGNED:
+        row.attempt += 1
+        store.move(row, State.RUNNING)
+
+
+def _expire(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
+    shape = store.shapes[row.shape]
+    if pilot.longest and wall >= pilot.longest:
+        ran = format_duration(wall)
+        fail(store, row, f"outlasts the longest pilot allowed: it ran for {ran}. Raise `max_time`, or split the work")
+    else:
+        longer = min(coarse(max(shape.time, wall * LONGER)), pilot.longest or float("inf"))
+        release(store, row, shape._replace(time=longer))
+
+
+def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
+    if result.outcome == Outcome.SUCCEEDED and row.fate != Fate.RERUN:
+        if row.stages_out:
+            row.fate = None
+            store.move(row, State.STAGING_OUT)
+        else:
+            finish(store, row, result.wall)
+    elif row.fate or result.outcome in (Outcome.CUT, Outcome.KILLED):
+        release(store, row)
+    elif result.outcome == Outcome.EXPIRED:
+        _expire(store, pilot, row, result.wall)
+    elif row.retries:
+        row.retries -= 1
+        release(store, row)
+    else:
+        fail(store, row, result.error)
+
+
+def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned]) -> None:
+    rows = store.rows_by_id(event.id for event in events)
+    for event in events:
+        row = rows.get(event.id)
+        if not (row and row.turn == event.turn and row.pilot == pilot.id):
+            continue  # stale
+        if isinstance(event, Returned):
+            if row.state == State.ASSIGNED:
+                release(store, row)
+        elif row.state in (State.ASSIGNED, State.RUNNING):
+            _start(store, row)
+            pilot.worked = True
+            where = row.id, row.attempt, pilot.id, pilot.hosts[event.rank], event.rank
+            if isinstance(event, Started):
+                store.record(Attempt(*where, event.time))
+            else:
+                usage = round(event.wall, 6), round(event.cpu, 6), event.peak
+                store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, event.error))
+                _judge(store, pilot, row, event)
+
+
+def salvage(store: Store, pilot: Pilot, *, crashed: bool) -> None:
+    """Take back all that a pilot which has ended still held."""
+    rows = store.held_by(pilot.id, (State.STAGING_IN, State.ASSIGNED, State.RUNNING))
+    for row in rows:
+        # A payload can end its worker before its start is reported, but not before its sandbox is made.
+        if row.state == State.ASSIGNED and os.path.isdir(store.sandbox(pilot.id, row.id, row.attempt + 1)):
+            _start(store, row)
+            store.record(Attempt(row.id, row.attempt, pilot.id))
+            pilot.worked = True
+    running = [row for row in rows if row.state == State.RUNNING]
+    for row in running:
+        statement = "UPDATE attempts SET outcome=?, error=? WHERE payload=? AND number=?"
+        store.query(statement, Outcome.LOST, "cut short: its pilot was lost", row.id, row.attempt)
+        row.crashes += crashed
+        if crashed and row.crashes >= SUSPECT_AFTER:
+            row.company = max(1, len(running) // THINNING)
+    for row in rows:
+        if crashed and running == [row] and row.crashes >= GUILTY_AFTER and not row.fate:
+            fail(store, row, f"keeps killing its worker: {row.crashes} pilots died under it, the last with it alone")
+        else:
+            release(store, row)

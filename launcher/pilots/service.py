@@ -1,0 +1,215 @@
+"""The life of a pilot in the store, from its folder to its end. Every owner hosts this service."""
+
+import os
+import shutil
+import time
+
+from gapfit.launcher.pilots import launch, results
+from gapfit.launcher.pilots.demand import time_left
+from gapfit.launcher.pilots.feeder import Feeder
+from gapfit.launcher.pilots.post import Post
+from gapfit.launcher.pilots.staging import CACHE, Staging
+from gapfit.payload.states import State
+from gapfit.pilot import records, spool
+from gapfit.workspace.lease import Role
+from gapfit.workspace.moves import clear_failures, release
+from gapfit.workspace.owner import Owner, Service
+from gapfit.workspace.process import Process
+from gapfit.workspace.records import Pilot, PilotState
+from gapfit.workspace.requests import Halt, Lend, Recollect
+from gapfit.workspace.selection import find_campaign
+from gapfit.workspace.submit import RESERVATION
+
+SILENCE = 6 * records.HEARTBEAT  # after which a pilot that cannot be looked at in any other way is taken for dead
+_ROUNDS = 0.5  # how often to look at what changes with time alone
+
+
+class Pilots(Service):
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._store = store = owner.store
+        self._post = Post(store)
+        # A command that holds the lease for a moment reads results and passes orders on, but starts nothing.
+        self._lasting = owner.holder.role > Role.COMMAND
+        self._feeder = Feeder(store, self._post)
+        self._staging = Staging(owner, self._post)
+        self._survivors: dict[int, list[Process]] = {}
+        self._litter: list[str] = []
+        self._seen = -1  # the store's change count at the last decision
+        self._next_round = 0.0
+        owner.handlers |= {Lend: self._lend, Recollect: self._recollect, Halt: self.halt}
+
+    def observe(self) -> None:
+        store, recalled, self._post.recalled = self._store, self._post.recalled, []
+        for pilot in list(store.pilots.values()):
+            if pilot.live and pilot.state != PilotState.PREPARING:
+                self.read(pilot)
+        for number, turns in recalled:
+            # The recall was synced before this reading of the journal, so it comes before anything can start.
+            if number in store.pilots and not store.pilots[number].hosts:
+                for row in store.rows_by_id(turns).values():
+                    if (row.state, row.turn) == (State.ASSIGNED, turns[row.id]):
+                        release(store, row)
+        if time.monotonic() >= self._next_round:
+            self._next_round, self._seen = time.monotonic() + _ROUNDS, -1
+            for pilot in list(store.pilots.values()):
+                if pilot.live and self._is_abandoned(pilot):
+                    self.end(pilot, "it was lost with the process that started it")
+        self._staging.collect()
+
+    def decide(self) -> bool:
+        store = self._store
+        self._post.forward()
+        if store.changes != self._seen:
+            if self._lasting:
+                self._feeder.feed()
+            for pilot in [pilot for pilot in store.pilots.values() if not pilot.live]:
+                self._settle(pilot)
+        return self._post.seal()
+
+    def act(self) -> None:
+        self._post.deliver()
+        if self._lasting and self._store.changes != self._seen:
+            self._staging.start()
+        self._seen = self._store.changes
+        while self._litter:
+            shutil.rmtree(self._litter.pop(), ignore_errors=True)
+
+    def close(self) -> None:
+        self._staging.close()
+
+    def add(self, pilot: Pilot) -> None:
+        self._store.ledger.pilots += 1
+        pilot.id = self._store.ledger.pilots
+        self._store.save(pilot)
+        self._post.open(pilot)
+
+    def cancel(self, pilot: Pilot, reason: str) -> None:
+        if pilot.state == PilotState.PREPARING:
+            pilot.cancelled = time.time()
+            self.end(pilot, reason)
+        elif pilot.cancelled is None:
+            pilot.cancelled, pilot.note = time.time(), reason
+            self._store.save(pilot)
+            self._post.send(pilot, records.Stop())
+
+    def halt(self, request: Halt) -> None:
+        for pilot in list(self._store.pilots.values()):
+            if pilot.live and pilot.campaign is None:
+                if request.cancel or (request.drain and not pilot.hosts):
+                    self.cancel(pilot, "the launcher was told to end it")
+                elif request.drain and not pilot.draining:
+                    pilot.draining = True
+                    self._post.send(pilot, records.Drain())
+
+    def silence(self, pilot: Pilot) -> float:
+        """How long ago its journal last grew."""
+        assert self._owner.lease
+        try:
+            with open(f"{self._store.pilot_folder(pilot.id)}/{spool.JOURNAL}", "rb") as journal:
+                return self._owner.lease.now() - os.fstat(journal.fileno()).st_mtime
+        except FileNotFoundError:
+            return time.time() - (pilot.submitted or 0)
+
+    def read(self, pilot: Pilot, *, final: bool = False) -> None:
+        """Bring in what is new in its journal."""
+        store = self._store
+        reader = spool.Reader(f"{store.pilot_folder(pilot.id)}/{spool.JOURNAL}", records.EVENTS, pilot.journal_offset)
+        try:
+            events = reader.read(final=final)
+        except FileNotFoundError:
+            return
+        pilot.journal_offset = reader.offset  # saved with the next real change: a heartbeat is not worth a commit
+        if not events:
+            return
+        if isinstance(events[0], records.Hello):
+            self._greet(pilot, events[0])
+        news = [event for event in events if not isinstance(event, records.Hello | records.Bye)]
+        if news and pilot.hosts:
+            results.apply(store, pilot, news)
+        store.save(pilot)
+        if isinstance(bye := events[-1], records.Bye):
+            pilot.fault = bye.fault
+            self._close(pilot, bye.time, crashed=False)
+
+    def end(self, pilot: Pilot, note: str, *, crashed: bool = False, at: float | None = None) -> None:
+        """It is known to have ended. `crashed` means that nobody ended it, so one of its payloads may have."""
+        self.read(pilot, final=True)
+        if pilot.live:
+            crashed = crashed and pilot.cancelled is None
+            if pilot.cancelled is None:
+                pilot.note = note
+            self._close(pilot, at or time.time(), crashed=crashed)
+
+    def _greet(self, pilot: Pilot, hello: records.Hello) -> None:
+        pilot.state, pilot.note = PilotState.RUNNING, pilot.note if pilot.cancelled else None
+        pilot.hosts, pilot.deadline, pilot.library = hello.hosts, hello.deadline, hello.library
+        pilot.cores, pilot.slots = max(hello.cores), sum(hello.cores)
+        if pilot.started is None:
+            began = hello.deadline - pilot.seconds if hello.deadline and pilot.seconds else hello.time
+            pilot.started = max(min(began, hello.time), pilot.submitted or 0)
+
+    def _close(self, pilot: Pilot, at: float, *, crashed: bool) -> None:
+        store, folder = self._store, self._store.pilot_folder(pilot.id)
+        results.salvage(store, pilot, crashed=crashed)
+        if crashed and not pilot.worked:
+            pilot.fault = pilot.fault or launch.last_words(folder)
+        pilot.state, pilot.ended = PilotState.STAGING_OUT, at
+        self._post.close(pilot)
+        self._survivors.pop(pilot.id, None)
+        self._litter.append(f"{folder}/{CACHE}")
+        if pilot.campaign is None:
+            self._account(pilot, at)
+        self._settle(pilot)
+
+    def _account(self, pilot: Pilot, ended: float) -> None:
+        ledger = self._store.ledger
+        ran = os.path.exists(f"{self._store.pilot_folder(pilot.id)}/{launch.LOG}")
+        if started := pilot.started or (pilot.submitted if ran else None):  # when in doubt, charge more
+            ledger.spent += pilot.nodes * min(max(ended - started, 0), pilot.seconds or 0) / 3600
+        if ledger.launcher and (pilot.fault or not (pilot.worked or pilot.cancelled)):
+            ledger.launcher.failures += 1
+            ledger.launcher.failure = f"pilot {pilot.id}: {pilot.fault or pilot.note or 'it ended with no work done'}"
+            ledger.launcher.failed_at = time.time()
+        elif pilot.worked:
+            clear_failures(self._store)
+
+    def _settle(self, pilot: Pilot) -> None:
+        if not self._store.count([State.STAGING_OUT], pilot=pilot.id):
+            pilot.state = PilotState.DONE
+            self._store.save(pilot)
+
+    def _is_abandoned(self, pilot: Pilot) -> bool:
+        """For a pilot that is no scheduler's job, and whose starter can no longer say that it has ended."""
+        if pilot.starter is None or pilot.starter == self._owner.holder.process:
+            return False
+        if not pilot.starter.is_near():
+            return self.silence(pilot) > SILENCE
+        if not (pilot.starter.is_proven_dead() or self.silence(pilot) > SILENCE):
+            return False
+        if all(process.is_proven_dead() for process in self._survivors.get(pilot.id, ())):
+            self._survivors[pilot.id] = launch.survivors(self._store.pilot_folder(pilot.id))
+        return not self._survivors[pilot.id]
+
+    def _lend(self, request: Lend) -> tuple[int, str] | None:
+        store, pilot = self._store, request.pilot
+        campaign = find_campaign(store, request.campaign)
+        pilot.campaign, pilot.state, pilot.submitted = campaign.id, PilotState.QUEUED, time.time()
+        ready = (store.shapes[number] for _, number in store.counts[State.READY])
+        fitting = (shape for shape in ready if shape.cores <= pilot.cores and shape.time <= time_left(pilot))
+        if campaign.paused or not any(shape.campaign == campaign.id for shape in fitting):
+            return None
+        campaign.reserved_until = 0.0
+        store.save(campaign)
+        self.add(pilot)
+        return pilot.id, store.pilot_folder(pilot.id)
+
+    def _recollect(self, request: Recollect) -> Pilot:
+        pilot = self._store.pilot(request.pilot)
+        if pilot.live:
+            self.end(pilot, "its processes ended", crashed=request.crashed)
+        if request.crashed and pilot.campaign:  # its lender will try again
+            campaign = self._store.campaigns[pilot.campaign]
+            campaign.reserved_until = time.time() + RESERVATION
+            self._store.save(campaign)
+        return pilot

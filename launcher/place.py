@@ -1,0 +1,93 @@
+"""Where `run` runs, and the pilot that it lends to its campaign when that is here or in its allocation."""
+
+import os
+import subprocess
+import time
+from typing import NamedTuple
+
+from gapfit.launcher.batch import detect
+from gapfit.launcher.pilots import launch
+from gapfit.launcher.settings import Settings
+from gapfit.payload.errors import InputError
+from gapfit.workspace.client import Workspace
+from gapfit.workspace.process import Process
+from gapfit.workspace.records import Pilot, Reach
+from gapfit.workspace.requests import Lend, Recollect
+
+_MARGIN = 8.0  # of an allocation's time, for its pilot to start and to end
+
+
+class Place(NamedTuple):
+    """Cores that this process already has."""
+
+    cores: list[int]  # for each worker
+    system: str = "local"  # else that of the allocation
+    end: float | None = None
+
+    def reach(self) -> Reach:
+        return Reach(max(self.cores), float("inf") if self.end is None else self.end - time.time() - _MARGIN, None)
+
+
+def refuse_login_node(settings: Settings, otherwise: str = "") -> None:
+    if settings.path is None and (system := detect.scheduler()):
+        raise InputError(f"this looks like a login node, since {system} answers: run `gapfit init` first{otherwise}")
+
+
+def choose_place(settings: Settings, slots: int | None, workers: int | None) -> Place | None:
+    """None stands for the configured batch system."""
+    if not (slots or workers):
+        if allocation := detect.allocation():
+            return Place(allocation.cores, allocation.system, allocation.end)
+        if settings.path:
+            return None
+        refuse_login_node(settings, ", or pass --slots N to run on this very host")
+    workers = workers or 1
+    return Place([slots or max(1, len(os.sched_getaffinity(0)) // workers)] * workers)
+
+
+class LentPilot:
+    """A pilot that ends with this process, whichever process owns the workspace."""
+
+    def __init__(self, workspace: Workspace, number: int, folder: str, process: subprocess.Popen[bytes]) -> None:
+        self._workspace = workspace
+        self._number = number
+        self._folder = folder
+        self._process = process
+
+    @classmethod
+    def start(cls, workspace: Workspace, settings: Settings, place: Place, campaign: str) -> "LentPilot | None":
+        """None if the campaign has nothing ready that would fit."""
+        cores, seconds = place.cores, place.end and place.reach().seconds
+        shape = Pilot(system=place.system, nodes=len(cores), cores=max(cores), slots=sum(cores), seconds=seconds)
+        shape.starter = Process.this()
+        if not (lent := workspace.call(Lend(shape, campaign))):
+            return None
+        if place.system == "local":
+            # A cluster's `setup` and MPI are for its compute nodes.
+            process = launch.start_here(
+                settings if settings.system == "local" else Settings(), lent[1], cores, None, True
+            )
+        else:
+            process = launch.start_across(place.system, settings, lent[1], len(cores), place.end)
+        return cls(workspace, *lent, process)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def collect(self, *, blame: bool = True) -> Pilot:
+        """Once it has ended."""
+        crashed, patience = bool(self._process.wait()), time.monotonic() + 30
+        while crashed and launch.survivors(self._folder) and time.monotonic() < patience:
+            self._workspace.serve(0.02)
+        self._release()
+        return self._workspace.call(Recollect(self._number, crashed and blame))
+
+    def stop(self) -> None:
+        self._release()
+        self._workspace.serve(15, until=self.has_ended)
+        self._process.kill()
+        self.collect(blame=False)
+
+    def _release(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()

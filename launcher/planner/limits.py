@@ -1,0 +1,76 @@
+"""The shapes that a pilot may have, and the payloads that those can hold."""
+
+import math
+
+from gapfit.launcher.planner.model import Machine, Step
+from gapfit.launcher.settings import Settings
+from gapfit.payload.units import format_duration, plural
+from gapfit.workspace.records import Gap, Reach
+
+
+def usable(seconds: float) -> float:
+    """How much of a pilot's time limit payloads can count on, after its start and its end."""
+    return seconds - min(60.0, seconds / 4)
+
+
+def staircase(steps: list[Step], now: float) -> list[Gap]:
+    """Steps as gaps: each says how many nodes are free for at least that long. The widest comes first."""
+    gaps: dict[int | None, int] = {}
+    total = 0
+    for step in sorted(steps, key=lambda step: -(step.until or math.inf)):
+        total += step.nodes
+        gaps[None if step.until is None else max(0, int(step.until - now))] = total
+    return [Gap(nodes, seconds) for seconds, nodes in reversed(gaps.items())]
+
+
+class Limits:
+    """The settings and the machine's rules, taken together."""
+
+    def __init__(self, settings: Settings, machine: Machine) -> None:
+        self._machine = machine
+        self.min_nodes = max(settings.min_nodes, machine.min_nodes)
+        self.max_nodes = min(settings.max_nodes, machine.max_nodes or settings.max_nodes)
+        self.max_pilots = min(settings.max_pilots, machine.max_pilots or settings.max_pilots)
+        self.longest = max(self.round_down(min(settings.max_time, machine.max_seconds or math.inf)), machine.grain)
+        self.shortest = min(self._round_up(settings.min_time), self.longest)
+
+    def round_down(self, seconds: float) -> float:
+        return seconds // self._machine.grain * self._machine.grain
+
+    def _round_up(self, seconds: float) -> float:
+        return math.ceil(seconds / self._machine.grain) * self._machine.grain
+
+    def window(self, step: Step, now: float) -> float:
+        """The longest limit with which a pilot would be started on these nodes."""
+        if step.until is None:
+            return self.longest
+        end = step.until // self._machine.resolution * self._machine.resolution
+        return min(self.round_down(end - now - self._machine.latency), self.longest)
+
+    def needed_for(self, time: float) -> float:
+        """The shortest pilot that holds a payload of this estimate."""
+        return max(self._round_up(min(time + 60, time * 4 / 3)), self.shortest)
+
+    def reach(self, unspent: float | None) -> Reach:
+        sizes = [size.cores for size in self._machine.sizes if self.min_nodes <= min(size.nodes, self.max_nodes)]
+        affordable = None
+        if unspent is not None:
+            seconds = self.round_down(unspent * 3600 / self.min_nodes)
+            affordable = usable(seconds) if seconds >= self.shortest else -1.0
+        return Reach(max(sizes, default=0), usable(self.longest), affordable)
+
+
+def obstacle(cores: int, time: float, reach: Reach) -> str | None:
+    """Why no pilot can ever run such a payload, and the cure."""
+    if not reach.cores:
+        return "no pilot can be made: `min_nodes` is more than the queue has or allows"
+    if cores > reach.cores:
+        return f"needs {plural(cores, 'core')}, but a worker has at most {reach.cores}: lower `cores`, or allow more"
+    if reach.seconds <= 0:
+        return "the allocation's time is up: run the same command in a new one"
+    if time > reach.seconds:
+        longest = format_duration(reach.seconds)
+        return f"needs {format_duration(time)}, but a pilot can give it at most {longest}: lower `time`, or allow more"
+    if reach.affordable is not None and time > reach.affordable:
+        return "what is left of the budget pays for no pilot that fits: raise `budget_node_hours`, restart the launcher"
+    return None

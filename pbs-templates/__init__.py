@@ -1,0 +1,1 @@
+"""One Jinja job script for each batch system."""
