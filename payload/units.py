@@ -30,7 +30,7 @@ def parse_size(value: object) -> int:
 def format_duration(seconds: float) -> str:
     """The two largest units, in a form that `parse_duration` reads."""
     if seconds < 10:
-        return f"{round(seconds, 2):g}s"
+        return f"{round(seconds, 2 if seconds >= 0.1 else 3):g}s"
     left, parts = round(seconds), list[str]()
     for name, unit in _SECONDS.items():
         count, left = divmod(left, unit)

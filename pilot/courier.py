@@ -49,7 +49,7 @@ class Courier:
         while True:
             if self._fetch():
                 active_at = time.monotonic()
-            events = self._collect(min(max((time.monotonic() - active_at) / 4, FASTEST_POLL), SLOWEST_POLL))
+            events = self._collect(min(max((time.monotonic() - active_at) / 2, FASTEST_POLL), SLOWEST_POLL))
             now, last = time.monotonic(), bool(events) and isinstance(events[-1], Bye)
             sync = last or now >= self._synced_at + SYNC_INTERVAL
             if events or now >= self._written_at + HEARTBEAT:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gapfit.pilot import records
 from gapfit.pilot.records import Assignment, Event, Finished, Order, Report, Returned
 
-LOOKAHEAD = 0.2  # seconds of work that a worker holds in advance
+LOOKAHEAD = 0.3  # seconds of work that a worker holds in advance
 
 
 class Lane(NamedTuple):

@@ -20,7 +20,7 @@ from gapfit.pilot.manager import ProcessManager
 from gapfit.pilot.records import ORDERS
 from gapfit.pilot.trees import kill_all_below
 
-REPORT_INTERVAL = 0.05  # while it has work queued; a guardian with an empty slot reports at once
+REPORT_INTERVAL = 0.1  # while it has work queued; a guardian with an empty slot reports at once
 
 
 def _serve(manager: ProcessManager, channel: Channel) -> bool:

@@ -21,7 +21,7 @@ from gapfit.pilot.spawn import Env, make_folder, spawn
 from gapfit.pilot.trees import Forest, Tree
 
 GRACE = 2.0  # from SIGTERM to SIGKILL
-PATIENCE = 0.5  # how long a payload may wait here for a slot before it goes back to rank 0
+PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes back to rank 0
 # A scheduler that ends a job signals all its processes, in no set order. If a payload's death could be that, its
 # result is held until this process would have had the signal too, so that it is not recorded as a failure.
 HOLD = 1.0

@@ -9,6 +9,7 @@ Env = dict[bytes, bytes]
 # Ignored signals stay ignored across exec, be it Python or `nohup` that ignored them.
 _DEFAULTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_OWN_CPUS = os.sched_getaffinity(0)
 _OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
 
@@ -25,12 +26,16 @@ def spawn(argv: Sequence[str], env: Env, cwd: str, logs: str, cpus: Collection[i
     The program is looked for on the PATH in `env`, or on the pilot's if it is one of `ours`.
     """
     os.chdir(cwd)
-    if cpus:
-        os.sched_setaffinity(0, cpus)
     if "/" not in argv[0]:
         os.putenv(b"PATH", _OWN_PATH if ours else env.get(b"PATH", _OWN_PATH))
     streams = [
         (os.POSIX_SPAWN_OPEN, 1, f"{logs}/stdout", _APPEND, 0o666),
         (os.POSIX_SPAWN_OPEN, 2, f"{logs}/stderr", _APPEND, 0o666),
     ]
-    return os.posix_spawnp(argv[0], list(argv), env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    try:
+        return os.posix_spawnp(argv[0], list(argv), env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+    finally:
+        if cpus:  # or we would wait behind this payload for its CPU, while another stands idle
+            os.sched_setaffinity(0, _OWN_CPUS)

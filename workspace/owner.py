@@ -96,7 +96,7 @@ class Owner:
 
     def rest(self, longest: float) -> None:
         """Sleep until the next step is due: soon after something happened, later when all is quiet."""
-        pause = min(max((time.monotonic() - self._active_at) / 4, FASTEST_POLL), SLOWEST_POLL)
+        pause = min(max((time.monotonic() - self._active_at) / 2, FASTEST_POLL), SLOWEST_POLL)
         if self.wakeup.wait(min(pause, longest)):
             self.wakeup.clear()
 

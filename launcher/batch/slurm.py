@@ -93,7 +93,7 @@ class Slurm:
 
     def _nodes(self) -> list[Node]:
         partition = f"--partition={self._partition['PartitionName']}"
-        output = _ask("sinfo", "--all", "--Node", "--noheader", partition, f"--format={SINFO_FORMAT}")
+        output = _ask("sinfo", "--Node", "--noheader", partition, f"--format={SINFO_FORMAT}")
         return [node for node in parse_nodes(output) if self._wishes.allow(node)]
 
     def machine(self) -> Machine:

@@ -17,6 +17,7 @@ from gapfit.workspace.records import Pilot, Shape
 from gapfit.workspace.store import Store
 
 BULK = 10_000  # the most that a pilot holds beyond twice its cores
+HANDFUL = 1000  # given in one go, so that the pilot can start on them while the rest are packed
 REFILL = 0.75  # of its fill, below which a pilot is topped up: fewer, larger writes
 RECALL_INTERVAL = 1.0
 
@@ -108,7 +109,8 @@ class Feeder:
                 takers = [other for other in everyone if other.fits(shape)]
                 total = waiting + sum(other.held[number] for other in takers)
                 share = math.ceil(total * stock.pilot.slots / sum(other.pilot.slots for other in takers))
-                loads[kind] += cost(shape) * self._give(stock, number, min(room, share - stock.held[number]))
+                count = min(room, share - stock.held[number], max(HANDFUL, fill))
+                loads[kind] += cost(shape) * self._give(stock, number, count)
 
     def _recall(self, pilot: Pilot, number: int, count: int) -> None:
         if pilot.id not in self._recalled_at:
