@@ -61,7 +61,7 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
     match = resolve(store, request.selection)
     counts = tally(store, match)
     absent = absence(launcher_status(store, owner.holder))
-    reach = request.reach or (launcher.reach if launcher and not absent else None)
+    reach = request.reach or (launcher.reach if launcher and launcher.process == owner.holder.process else None)
     states, blocked = Counter[State](), Counter[str]()
     for (state, shape), count in counts.items():
         states[state] += count

@@ -11,6 +11,7 @@ from gapfit.payload import shell
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.fields import shell_lines, table, words
 from gapfit.payload.text import at, read_lines
+from gapfit.payload.units import plural
 
 MAX_COPIES = 100_000_000
 Row = dict[str, str]
@@ -68,7 +69,11 @@ class Table:
                     continue
                 if len(cells) < needed or "".join(cells[width:]).strip():
                     cure = f"put a cell that holds {self._delimiter!r} in double quotes"
-                    raise at(self.path, line, f"{len(cells)} cells under a header of {width}: fill the row, or {cure}")
+                    raise at(
+                        self.path,
+                        line,
+                        f"{plural(len(cells), 'cell')} under a header of {width}: fill the row, or {cure}",
+                    )
                 yield line, {word: cells[index] for word, index in self.columns.items()}
         except csv.Error as error:
             raise at(self.path, self._start + reader.line_num, f"not valid CSV: {error}. Check the quotes") from None

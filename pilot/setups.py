@@ -22,7 +22,8 @@ conda() {{
     unset -f conda
     eval "$("${{CONDA_EXE:-conda}}" shell.bash hook)" && conda "$@"
 }}
-trap 'status=$?; ((${{#BASH_SOURCE[@]}})) || exit $status' ERR
+gapfit_depth=${{#BASH_SOURCE[@]}}
+trap 'gapfit_status=$?; ((${{#BASH_SOURCE[@]}} > gapfit_depth)) || exit $gapfit_status' ERR
 eval {setup}
 trap - ERR
 """

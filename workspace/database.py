@@ -46,10 +46,6 @@ def _connect(folder: Path) -> sqlite3.Connection:
     return connection
 
 
-def _create_tables(connection: sqlite3.Connection) -> None:
-    connection.executescript(f"BEGIN; {_TABLES} PRAGMA user_version={FORMAT}; COMMIT")
-
-
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:
     return {entry.name: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in os.scandir(folder)}
 
@@ -107,21 +103,24 @@ def _take_over(stores: Path, lease: Lease) -> Path:
 class Database:
     def __init__(self, stores: Path, lease: Lease | None) -> None:
         """Without a lease it is empty and in memory, to answer questions about a workspace that is not there."""
-        self._folder = _take_over(stores, lease) if lease else None
-        self.connection = _connect(self._folder) if self._folder else sqlite3.connect(":memory:")
+        folder = _take_over(stores, lease) if lease else None
+        self.connection = _connect(folder) if folder else sqlite3.connect(":memory:")
         version = self.connection.execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT:
             self.connection.close()
             raise GapfitError(f"{stores.parent} was written by a newer gapfit (format {version}): upgrade gapfit")
         if not version:
             self.connection.execute("PRAGMA journal_mode=WAL")
-            _create_tables(self.connection)
+            self.connection.executescript(f"BEGIN; {_TABLES} PRAGMA user_version={FORMAT}; COMMIT")
+        self._log = os.open(folder / _LOG, os.O_RDONLY) if folder else None
 
     def commit(self, *, sync: bool) -> None:
         """What came from a journal can be read again after a power cut, and needs no sync."""
         self.connection.commit()
-        if sync and self._folder:
-            _sync(self._folder / _LOG)
+        if sync and self._log is not None:
+            os.fdatasync(self._log)
 
     def close(self) -> None:
         self.connection.close()
+        if self._log is not None:
+            os.close(self._log)

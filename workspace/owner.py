@@ -83,8 +83,8 @@ class Owner:
         reply = self._answer(own, own_id) if own else Reply()
         needs = [service.decide() for service in self.services]
         needs += [ask.changes for ask in (own, *(ask for _, ask in letters)) if isinstance(ask, Request)]
-        if self.store.commit(sync=any(needs)) or needs.count(True) or replies or own:
-            self.confirm()
+        self.store.commit(sync=any(needs))
+        self.confirm()
         for service in reversed(self.services):  # so that an inbox is written before its pilot is submitted
             service.act()
         for name, answer in replies:

@@ -160,8 +160,7 @@ class Store:
         else:
             self.pilots[item.id] = item
 
-    def commit(self, *, sync: bool) -> bool:
-        """Whether there was anything to commit."""
+    def commit(self, *, sync: bool) -> None:
         self._flush()
         for state, pilot, shape in self._recounted:
             if count := self.counts[state].get((pilot, shape)):
@@ -172,9 +171,8 @@ class Store:
         if (ledger := msgspec.json.encode(self.ledger)) != self._saved:
             self._sql.execute("INSERT OR REPLACE INTO ledger VALUES (1,?)", [ledger])
             self._saved = ledger
-        if changed := self._sql.in_transaction:
+        if self._sql.in_transaction:
             self._database.commit(sync=sync)
-        return changed
 
     def close(self) -> None:
         self._database.close()
