@@ -1,0 +1,66 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from cluster import Cluster, why_not
+from helpers import ROOT, User
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def user(tmp_path):
+    someone = User(tmp_path)
+    yield someone
+    someone.clean_up()
+
+
+@pytest.fixture(scope="session")
+def public():
+    """A folder that every user can read, as pytest's own are not."""
+    with tempfile.TemporaryDirectory(prefix="gapfit-", dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def source(public):
+    """A copy of the checkout, so that a build leaves nothing in it."""
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    return Path(shutil.copytree(ROOT, public / "source", ignore=ignored))
+
+
+def install(folder, requirement, python=sys.executable):
+    subprocess.run([python, "-m", "venv", folder], check=True, umask=0o022)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", requirement], check=True, umask=0o022)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="session")
+def wheel(public, source):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", public, source], check=True)
+    return next(public.glob("gapfit-*.whl"))
+
+
+@pytest.fixture(scope="session")
+def cluster_programs(request, public):
+    """gapfit, installed where the cluster's unprivileged users can run it."""
+    if reason := why_not():
+        if os.environ.get("REQUIRE_SLURM"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return install(public / "cluster-venv", request.getfixturevalue("wheel"), "/usr/bin/python3")
+
+
+@pytest.fixture
+def cluster(cluster_programs, public, request):
+    """A fresh Slurm of eight nodes. Lines for slurm.conf can be given as the fixture's parameter."""
+    started = Cluster(Path(tempfile.mkdtemp(dir=public)), cluster_programs, getattr(request, "param", ""))
+    yield started
+    started.stop()

@@ -1,0 +1,83 @@
+"""Inputs and outputs, as local paths."""
+
+import tempfile
+from pathlib import Path
+
+from gapfit.stagers.local import stage_in
+
+
+def test_each_attempt_gets_its_own_copy_of_each_input(user):
+    user.write("data/shared file", "clean\n")
+    user.write("data/tree/deep/leaf", "leaf\n")
+    inputs = [{"url": "data/shared file", "name": "in/a"}, "data/tree"]
+    command = "cat in/a tree/deep/leaf; echo spoilt | tee in/a >tree/deep/leaf; [ $GAPFIT_ATTEMPT = 2 ]"
+    user("run", user.payloads(*[{"command": command, "inputs": inputs, "retries": 1}] * 5), "--slots", 2)
+    assert {user.stdout(row) for row in user.json("list")} == {"clean\nleaf\n"}
+    assert user.lines("data/shared file") == ["clean"]
+
+
+def test_an_input_on_another_file_system_is_cached_once_and_again_when_it_changes(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as far:
+        (source := Path(far, "a")).write_text("one")
+        cached = stage_in(str(source), f"{tmp_path}/cache")
+        assert cached.startswith(f"{tmp_path}/cache/")
+        assert stage_in(str(source), f"{tmp_path}/cache") == cached
+        source.write_text("three")
+        assert Path(stage_in(str(source), f"{tmp_path}/cache")).read_text() == "three"
+        assert Path(cached).read_text() == "one"
+
+
+def test_the_cache_goes_with_its_pilot(user):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as far:
+        Path(far, "tool").write_text("#!/bin/sh\necho ran\n")
+        Path(far, "tool").chmod(0o755)
+        user("run", user.commands(["./tool"]), "--input", f"{far}/tool")
+    assert user("logs", 1).stdout == "ran\n"
+    assert not list(user.folder.glob(".gapfit/pilots/*/cache"))
+
+
+def test_a_missing_input_fails_only_its_payload(user):
+    user("run", user.payloads({"command": "true", "inputs": ["absent"]}, {"command": "true"}), code=1)
+    bad, good = user.json("list")
+    assert (bad["error"], bad["attempts"]) == (
+        f"cannot read its input {user.folder}/absent: No such file or directory",
+        0,
+    )
+    assert good["state"] == "finished"
+
+
+def test_files_folders_and_globs_are_delivered(user):
+    user.write("out/plots/older", "kept")
+    outputs = [
+        {"name": "a", "url": "out/new/renamed"},
+        {"name": "plots", "url": "out/"},
+        {"name": "runs/*/x.dat", "url": "out/all/"},
+        "stays",
+    ]
+    command = "mkdir -p plots runs/{1,2}; echo 1 | tee a plots/p runs/{1,2}/x.dat stays"
+    user("run", user.payloads({"command": command, "outputs": outputs}))
+    delivered = {str(path.relative_to(user.folder / "out")) for path in user.folder.glob("out/**/*") if path.is_file()}
+    assert delivered == {"new/renamed", "plots/older", "plots/p", "all/1/x.dat", "all/2/x.dat"}
+    assert user.lines("out/new/renamed") == ["1"]
+    assert Path(user.json("show", 1)["sandbox"], "stays").exists()
+
+
+def test_a_missing_output_fails_the_payload_and_a_failure_delivers_nothing(user):
+    payloads = (
+        {"command": "true", "outputs": ["result"]},
+        {"command": "touch result; false", "outputs": [{"name": "result", "url": "out/"}]},
+    )
+    user("run", user.payloads(*payloads), code=1)
+    assert "did not make its output 'result'" in user.json("show", 1)["error"]
+    assert not (user.folder / "out").exists()
+
+
+def test_a_failed_delivery_is_repeated_without_running_the_payload_again(user):
+    user.write("out", "a file where a folder should be")
+    path = user.payloads({"command": "echo $RANDOM > r", "outputs": [{"name": "r", "url": "out/"}]})
+    assert "cannot deliver its output 'r'" in user("run", path, code=1).stderr
+    (user.folder / "out").unlink()
+    user("run", path)
+    [row] = user.json("list")
+    assert row["attempts"] == 1
+    assert (user.folder / "out/r").read_text() == Path(row["sandbox"], "r").read_text()
