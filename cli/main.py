@@ -1,11 +1,12 @@
 """The `gapfit` command, and the one place where errors become messages and exit codes."""
 
 import gc
+import io
 import os
 import sqlite3
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -46,10 +47,14 @@ def _root(
 
 def main() -> None:
     gc.freeze()  # what was imported never becomes garbage, so the collector need not walk it
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gapfit")
     except BrokenPipeError:
         os._exit(141)
+    except UnicodeEncodeError as error:
+        tell(f"gapfit: {error.object!a} is not UTF-8 text: rename it, or use a UTF-8 locale")
+        sys.exit(2)
     except (GapfitError, OSError, sqlite3.DatabaseError) as error:
         tell(f"gapfit: {plain(str(error))}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -93,8 +93,16 @@ def located(path: str | None) -> Iterator[None]:
         raise at(path, document.line_of(error.field, document.line_of("batch")), error) from None
 
 
+def _scheduler() -> str | None:
+    from gapfit.launcher.batch import detect  # which imports this module
+
+    return detect.scheduler()
+
+
 def _build(table: dict[str, Any], path: str) -> Settings:
     settings = Settings(**fields.check_fields(table, _CHECKS, "setting"), path=path)
+    if "system" not in table and (system := _scheduler()):  # or payloads would run on a login node
+        raise FieldError("batch", f'{system} answers here, so say under [batch]: system = "{system}", or "local"')
     if settings.system != "local" and "budget_node_hours" not in table:
         cure = 'add it under [batch], as a number or "unlimited"'
         raise FieldError("system", f"`budget_node_hours` is required on {settings.system}: {cure}")

@@ -1,6 +1,7 @@
 """One payload made into many: a copy for each row of a table, or for each combination of values."""
 
 import csv
+import difflib
 import itertools
 import math
 import re
@@ -50,6 +51,12 @@ class Table:
             uses = ", ".join(f"{{{word}}}" for word in sorted(wanted)) or "no {column}"
             raise at(path, 1, f"no column of this table is used: the payloads have {uses}. Name columns in a header")
         self.columns = {word: index for word in wanted if (index := self._find(word)) is not None}
+        # Spaces around a cell are its own, unless the header shows that they are there for the eye.
+        self._padded = f"{self._delimiter} " in self._lines[self._start - 1]
+        unused = [_fold(cell) for index, cell in enumerate(self._header) if index not in self.columns.values()]
+        for word in wanted - self.columns.keys():
+            if close := difflib.get_close_matches(word.casefold(), unused, n=1, cutoff=0.82):
+                raise at(path, self._start, f"the payloads use {{{word}}}, but the column is `{close[0]}`: rename one")
 
     def _find(self, word: str) -> int | None:
         found = [index for index, cell in enumerate(self._header) if cell.strip() == word]
@@ -60,7 +67,8 @@ class Table:
         return found[0] if found else None
 
     def rows(self) -> Iterator[tuple[int, Row]]:
-        reader = csv.reader(self._lines[self._start :], delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        lines = self._lines[self._start :]
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._padded, strict=True)
         width, needed = len(self._header), max(self.columns.values(), default=0) + 1
         try:
             for cells in reader:
@@ -74,6 +82,7 @@ class Table:
                         line,
                         f"{plural(len(cells), 'cell')} under a header of {width}: fill the row, or {cure}",
                     )
+                cells = [cell.strip() for cell in cells] if self._padded else cells
                 yield line, {word: cells[index] for word, index in self.columns.items()}
         except csv.Error as error:
             raise at(self.path, self._start + reader.line_num, f"not valid CSV: {error}. Check the quotes") from None

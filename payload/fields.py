@@ -55,9 +55,10 @@ def shell_lines(value: Any) -> str:
 
 def whole(least: int, most: int = 10**9) -> Callable[[Any], int]:
     def check(value: Any) -> int:
-        if not (re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", str(value)) and least <= int(value) <= most):
+        number = re.fullmatch(r"\s*([-+]?[0-9]{1,18})(\.0+)?\s*", str(value))  # data frames write 2 as 2.0
+        if not (number and least <= int(number[1]) <= most):
             raise InputError(f"expected a whole number from {least} to {most}, not {value!r}")
-        return int(value)
+        return int(number[1])
 
     return check
 

@@ -41,8 +41,11 @@ class Toml:
         except tomllib.TOMLDecodeError as error:
             place = re.search(r" \(at line (\d+), column \d+\)", str(error))
             cause = str(error).replace(place[0], "") if place else error
+            line = int(place[1]) if place else len(self._lines)
             cure = "text needs quotes, and a backslash is safest in 'single quotes'"
-            raise at(path, int(place[1]) if place else len(self._lines), f"not valid TOML: {cause} ({cure})") from None
+            if re.search("[\xa0\u2018-\u201e]", "".join(self._lines[line - 1 : line])):
+                cure = "the line has a no-break space or curly quotes, as pasted text does: type them again"
+            raise at(path, line, f"not valid TOML: {cause} ({cure})") from None
 
     def tables(self, name: str) -> list[int]:
         """The line of each `[name]` or `[[name]]` header."""

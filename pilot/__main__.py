@@ -16,7 +16,7 @@ def main() -> None:
     cpus = sorted(os.sched_getaffinity(0))
     ours, theirs = socket.socketpair()
     # First, so that it inherits nothing of MPI's, and loads while MPI does.
-    command = [sys.executable, "-P", "-m", "gapfit.pilot.guardian", folder]
+    command = [sys.executable, "-P", "-Xutf8", "-m", "gapfit.pilot.guardian", folder]
     guardian = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
     theirs.close()
 

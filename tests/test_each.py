@@ -85,12 +85,17 @@ def test_tables_as_people_save_them(expand, table):
         ("id,id,sample_name\n1,2,3\n", "two columns could be {id}"),
         ('id,sample_name\n1,"a\n', "not valid CSV"),
         ("id,sample_name\n", "no rows"),
+        ("id,sample_nmae\n1,a", "use {sample_name}, but the column is `sample_nmae`"),
     ],
 )
 def test_an_ambiguous_table_is_refused(expand, table, message):
     with pytest.raises(InputError) as caught:
         expand(table)
     assert message in str(caught.value)
+
+
+def test_spaces_in_a_cell_are_kept(expand):
+    assert expand("id,sample_name\n 1, a \n") == [[" 1", " a "]]
 
 
 def test_each_gives_every_combination_with_every_row(user):

@@ -82,6 +82,7 @@ GOOD = '{"command": "true"}\n'
         ("a.toml", '[[payload]]\ncommand = "x"\n\n[[payload]]\ncommand = "y"\ntimout = "1m"', 6, "mean `timeout`"),
         ("a.toml", '[defaults]\n\ntime = "1:30"\n[[payload]]\ncommand = "x"', 3, "with a unit"),
         ("a.toml", '[[payload]]\ncommand = "x"\nname = unquoted', 3, "needs quotes"),
+        ("a.toml", "[[payload]]\ncommand = \u201cx\u201d\n", 2, "curly quotes"),
         ("a.toml", '\n[payload]\ncommand = "x"', 2, "double brackets"),
         ("a.toml", '\n[[payloads]]\ncommand = "x"', 2, "did you mean `payload`"),
         ("a.toml", '[[payload]]\ncommand = "x"\neach = { n = [] }', 3, "combinations"),

@@ -36,6 +36,13 @@ def test_a_payload_gets_its_submitters_environment_less_what_belongs_to_others(u
     assert not [name for name in env if name.startswith(("PMI", "PBS", "SLURM", "HYD", "UCX", "GAPFIT_TOKEN"))]
 
 
+def test_accents_survive_a_locale_that_has_none(user):
+    user.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    user("run", user.commands(["echo café"]))
+    assert user("logs", 1).stdout == "café\n"
+    assert r"caf\xe9" in user("list").stdout
+
+
 def test_how_commands_are_run(user):
     user.write("tools/mine", "#!/bin/sh\necho found\n")
     (user.folder / "tools/mine").chmod(0o755)

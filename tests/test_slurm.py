@@ -105,7 +105,9 @@ def test_on_a_login_node_with_shared_nodes_init_chooses_a_queue_mode_that_works(
     refusal = user("run", "work.txt", code=2).stderr
     assert "gapfit init" in refusal
     assert "--slots" in refusal
-    user("init")
+    user.settings(queue="batch")
+    assert 'system = "slurm"' in user("run", "work.txt", code=2).stderr
+    user("init", "--force")
     assert any(line.startswith('mode = "queue"') for line in user.lines("gapfit.toml"))
     assert {finding["check"]: finding["result"] for finding in user.json("doctor")}["pilot"] == "ok"
     run = user.background("run", "work.txt", "--dir", "odd %j $name")

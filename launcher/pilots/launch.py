@@ -31,7 +31,7 @@ def _setup(settings: Settings) -> str:
 
 
 def _pilot(folder: str) -> list[str]:
-    return [sys.executable, "-P", "-m", _MODULE, folder]
+    return [sys.executable, "-P", "-Xutf8", "-m", _MODULE, folder]
 
 
 def job_script(system: str, settings: Settings, folder: str, nodes: int, **values: object) -> str:
