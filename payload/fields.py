@@ -75,11 +75,14 @@ def table(value: Any) -> dict[str, Any]:
     return value
 
 
+def _program(value: Any) -> list[str]:
+    if (checked := words(value)) and not checked[0].strip():
+        raise InputError("its first word is empty, and must name a program")
+    return checked
+
+
 def _command(value: Any) -> str | list[str]:
-    if not isinstance(value, list):
-        return filled(value)
-    filled(value[0] if value else "")
-    return words(value)
+    return _program(value) if isinstance(value, list) and value else filled("" if value == [] else value)
 
 
 def _env(value: Any) -> dict[str, str]:
@@ -118,7 +121,7 @@ class Checker:
             "command": _command,
             "env": _env,
             "setup": lambda value: shell_lines(value) or None,
-            "wrapper": words,
+            "wrapper": _program,
             "cwd": lambda value: os.path.normpath(self._path(value)),
             "cores": whole(1),
             "time": duration,

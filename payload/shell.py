@@ -19,7 +19,7 @@ _FORMAT = {"": "'%s'", "(": "'%s'", "$(": "'%s'", "'": "%s", "$'": "''%s'$'", '"
 _REFUSED = {"`": "backticks", "${": "${...}", "((": "arithmetic", "$[": "arithmetic"}
 
 _EXPANSION = r"\$\(\(|\$\(|\$\{|\$\[|`"
-_CODE = rf"""{_EXPANSION}|\$'|['"]|\(\(|\(|(?<![^\s;&|(])#|<<<|<<|\n|\bcase\b"""
+_CODE = rf"""{_EXPANSION}|\$'|['"]|\(\(|\(|(?<![^\s;&|()])#|<<<|<<|\n|\bcase\b"""
 _OPENERS = {
     **dict.fromkeys(("", "(", "$("), _CODE),
     **dict.fromkeys(("'", "$'", "`"), "(?!)"),
@@ -27,9 +27,18 @@ _OPENERS = {
     '"': _EXPANSION,
     "${": rf"{_EXPANSION}|['\"]",
 }
-_HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+)""")
-# Here bash does arithmetic even on quoted text: numeric tests in [[ ]], and subscripts in assignments.
-_ARITHMETIC = re.compile(r"\[\[\s(?:(?!\]\]).)*\s-(?:eq|ne|lt|le|gt|ge)\s.*?\]\]|\w\[[^\]\n]*\]\+?=", re.DOTALL)
+_WORD = r"""(?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+"""
+_HEREDOC = re.compile(rf"<<(-?)[ \t]*({_WORD})")
+# Here bash evaluates even quoted text.
+_EVALUATED = {
+    "arithmetic": re.compile(
+        r"\[\[\s(?:(?!\s\]\]).)*(?<=\s)-(?:eq|ne|lt|le|gt|ge|v)\s.*?\s\]\]"  # numeric tests
+        r"|\[[^\]\n]*\]\+?="  # subscripts in assignments
+        r"|(?:^|[;&|({\n])\s*(?:let|(?:declare|local|typeset)\s+-\w*i\w*)\s[^;&|\n]*",
+        re.DOTALL,
+    ),
+    "the target of >&": re.compile(rf">&\s*(?:{_WORD})"),
+}
 
 Slot = tuple[int, int, str, str]  # start, end, column, and the format for the quoted cell
 
@@ -40,7 +49,9 @@ def quote_inside(cell: str) -> str:
 
 
 def _refusal(column: str, place: str) -> InputError:
-    cure = f'set a variable with env = {{ X = "{{{column}}}" }} and use $X there'
+    cure = f'set a variable with env = {{ X = "{{{column}}}" }} and use "$X" there'
+    if place not in ("backticks", "a here-document"):  # a variable's value would be evaluated too
+        cure = f"give it to a command as a plain argument, as in `expr {{{column}}} + 1` or `[ {{{column}}} -gt 1 ]`"
     return InputError(f"{{{column}}} stands in {place}, where a cell could become shell code: {cure}")
 
 
@@ -61,8 +72,9 @@ def _skip_heredocs(code: str, position: int, ends: list[str], columns: Container
 
 def slots(code: str, columns: Container[str]) -> Iterator[Slot]:
     """Each placeholder of a known column in `code`."""
-    for arithmetic in _ARITHMETIC.findall(code):
-        _refuse_any(arithmetic, columns, "arithmetic")
+    for construct, evaluated in _EVALUATED.items():
+        for stretch in evaluated.findall(code):
+            _refuse_any(stretch, columns, construct)
     stack, position, lost = [""], 0, False
     heredocs: list[str] = []
     while True:
@@ -82,7 +94,8 @@ def slots(code: str, columns: Container[str]) -> Iterator[Slot]:
                 raise _refusal(column, "or after a `case` inside $(...)")
             yield token.start(), position, column, _FORMAT[context]
         elif token["close"]:
-            stack.pop()
+            if stack.pop() == "$(" and code.startswith("#", position):
+                position += 1  # the word goes on, so this starts no comment
         elif opener == "#":
             position = (code + "\n").index("\n", position)
         elif opener == "<<" and (heredoc := _HEREDOC.match(code, token.start())):

@@ -25,6 +25,8 @@ TEMPLATES = [
     "cat >/dev/null <<'END'\nit's \"\nEND\nprintf '<%s>' {x}",
     ': $(( (1 + 2) << 1 )) `echo \\"` "${#}" $#; printf \'<%s>\' {x}',
     "echo | awk '{print}' >/dev/null; case a in a) printf '<%s>' {x};; esac",
+    "case a in a)# don't\nprintf '<%s>' {x};; esac",
+    "v=$(:)#'{x}'; printf '<%s>' \"${v:1}\"",
     "f() { printf '<%s>' {x}; }; f",
 ]
 
@@ -39,7 +41,8 @@ def test_a_cell_stays_text_in_real_bash(template, cell):
     "template",
     ["echo `echo {x}`", "echo $(({x} + 1))", "(( {x} ))", "echo $[{x}]", "cat <<E\n{x}\nE", "cat <<-'E'\n\t{x}\n\tE",
      "echo ${y:{x}}", "[[ {x} -gt 1 ]]", "a[{x}]=1", 'echo "$(case a in a) echo {x};; esac)"',
-     "echo $(( $(echo {x}) ))"],
+     "echo $(( $(echo {x}) ))", "echo >& {x}", 'echo 1>&"a {x}"', "[[ a =~ [[:alpha:]] && {x} -gt 1 ]]",
+     "a=([{x}]=1)", "let n={x}+1", ":; declare -i n={x}", "[[ -v {x} ]]"],
 )  # fmt: skip
 def test_a_place_where_a_cell_cannot_stay_text_is_refused(template):
     with pytest.raises(InputError, match="could become shell code"):

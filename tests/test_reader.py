@@ -70,6 +70,7 @@ GOOD = '{"command": "true"}\n'
         ("a.jsonl", '{"command": "x", "cores": 0}', 1, "whole number from 1"),
         ("a.jsonl", '{"command": "x", "cores": 1.5}', 1, "whole number"),
         ("a.jsonl", '{"command": "x", "wrapper": "env A=1"}', 1, "list of words"),
+        ("a.jsonl", '{"command": "x", "wrapper": [""]}', 1, "must name a program"),
         ("a.jsonl", '{"command": "x", "env": {"A=B": "c"}}', 1, "name of a variable"),
         ("a.jsonl", '{"command": "x", "name": "n"}\n' * 2, 2, "already used at line 1"),
         ("a.jsonl", '{"command": "x", "inputs": ["a/f", "b/f"]}', 1, "another `name`"),
