@@ -16,6 +16,10 @@ from gapfit.workspace.selection import resolve, tally
 from gapfit.workspace.store import Store
 
 GIVE_UP_AFTER = 3  # pilots in a row that failed; the launcher goes on trying, ever more slowly
+_HELD_ELSEWHERE = (
+    "Pilots of a launcher that is gone hold the rest: take it back with `gapfit launcher stop --cancel`, "
+    "or run `gapfit launcher start`."
+)
 
 
 def absence(launcher: LauncherStatus) -> str | None:
@@ -40,7 +44,7 @@ def _about_pilot(store: Store, pilot: Pilot) -> str:
         return f"{name} is being prepared: the inputs of {plural(staging, 'payload')} are being staged."
     if pilot.state == PilotState.QUEUED:
         waited = format_duration(time.time() - (pilot.submitted or 0))
-        return f"{name} has been queued for {waited}{f': {pilot.note}' if pilot.note not in (None, 'None') else ''}."
+        return f"{name} has been queued for {waited}{f': {pilot.note}' if pilot.note else ''}."
     if not pilot.takes_work:
         return f"{name} is ending."
     running = store.count([State.RUNNING], pilot=pilot.id)
@@ -71,10 +75,11 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
     live = [pilot for pilot in store.pilots.values() if pilot.live]
     active, could_start = sum(states[state] for state in ACTIVE), states[State.READY] - blocked.total()
     stuck = bool(states[State.READY]) and not (active or could_start)
-    if request.reach is None and (active or could_start):
-        lent = owner.holder.role > Role.COMMAND and any(pilot.campaign for pilot in live)
-        if absent and not lent:
-            reasons.append(absent)
+    if active or (could_start and request.reach is None):
+        # A `run` that owns the workspace feeds lent pilots and moves files, but does not watch the batch system.
+        served = owner.holder.role > Role.COMMAND and (states[State.STAGING_OUT] or any(it.campaign for it in live))
+        if absent and not served:
+            reasons.append(absent if request.reach is None else _HELD_ELSEWHERE)
             stuck = not any(pilot.hosts and pilots.silence(pilot) < SILENCE for pilot in live)
         elif launcher and not absent and (could_start or any(states[state] for state in UNSTARTED[1:])):
             reasons += _about_launcher(launcher)

@@ -37,6 +37,9 @@ class Survey(NamedTuple):
 
 class Fleet(Service):
     def __init__(self, owner: Owner, pilots: Pilots, settings: Settings, batch: BatchSystem) -> None:
+        for pilot in snapshot.own_pilots(owner.store):
+            if pilot.system not in (settings.system, "local"):  # nobody would ever see it end
+                raise InputError(f"pilots are still on {pilot.system}: end them with `gapfit launcher stop --cancel`")
         self._owner = owner
         self._store = store = owner.store
         self._pilots = pilots

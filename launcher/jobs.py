@@ -20,7 +20,7 @@ from gapfit.workspace.records import Pilot, PilotState
 
 MISSES = 2  # listings in a row without a job, before it counts as gone
 STOP_GRACE = 5.0  # for a running pilot to obey Stop, before the scheduler is asked to end it
-BOOT_LIMIT = 600.0
+HUNG_AFTER = 600.0
 
 log = logging.getLogger("gapfit")
 
@@ -109,8 +109,10 @@ class Jobs:
             return
         if job.state == JobState.RUNNING:
             pilot.state = PilotState.RUNNING
-            if not pilot.hosts and time.time() > (pilot.started or pilot.submitted or 0) + BOOT_LIMIT:
+            if not pilot.hosts and time.time() > (pilot.started or pilot.submitted or 0) + HUNG_AFTER:
                 pilot.fault = "its job started, but its workers never did"
+            elif pilot.hosts and self._pilots.silence(pilot) > HUNG_AFTER:
+                pilot.fault = "it stopped giving signs of life"
         elif job.state == JobState.UNRUNNABLE:
             pilot.fault = f"the scheduler will never start it: {job.reason}"
         elif pilot.cancelled is None and not pilot.hosts:

@@ -11,7 +11,7 @@ from gapfit.launcher.explain import GIVE_UP_AFTER
 from gapfit.launcher.place import LentPilot, Place
 from gapfit.launcher.session import Session, interruptions
 from gapfit.launcher.settings import Settings
-from gapfit.payload.states import ACTIVE, State
+from gapfit.payload.states import ACTIVE, UNFINISHED, State
 from gapfit.workspace.lease import Role
 from gapfit.workspace.requests import Overview, Selection, Status, Submit, Submitted, Why
 
@@ -70,15 +70,15 @@ class Run:
         session.try_keep(self._role)
         if self._lent and self._lent.has_ended():
             pilot, self._lent = self._lent.collect(), None
-            self._barren = self._barren + 1 if pilot.fault or not (pilot.worked or pilot.draining) else 0
+            self._barren = self._barren + 1 if pilot.barren else 0
             if self._barren >= GIVE_UP_AFTER:
                 return [f"{GIVE_UP_AFTER} pilots in a row failed. The last: {pilot.fault or 'it did no work'}"]
             counts = session.call(Status(campaign)).campaigns[0].payloads
         if place and not self._lent and counts[State.READY]:
             self._lent = LentPilot.start(session, self._settings, place, campaign)
-        if self._lent or any(counts[state] for state in ACTIVE):
+        if self._lent:
             return None
-        if not counts[State.READY]:
+        if not any(counts[state] for state in UNFINISHED):
             return []
         explanation = session.call(Why(Selection(campaign=campaign), place and place.reach()))
         return explanation.reasons if explanation.stuck else None

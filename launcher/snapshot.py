@@ -53,7 +53,7 @@ def held(store: Store, pilot: Pilot, *, staged: bool) -> Held:
         return Held(pilot.id, Phase.LEAVING, *shape, 0.0)
     if pilot.state == PilotState.RUNNING:
         running = ((store.shapes[n], count) for (at, n), count in store.counts[State.RUNNING].items() if at == pilot.id)
-        busy = sum(count * kind.cores * weight(store, kind) for kind, count in running)
-        return Held(pilot.id, Phase.RUNNING, *shape, time_left(pilot), busy + pilot.nodes * pilot.cores - pilot.slots)
+        busy = sum(count * weight(store, kind) / max(pilot.cores // kind.cores, 1) for kind, count in running)
+        return Held(pilot.id, Phase.RUNNING, *shape, time_left(pilot), busy + pilot.nodes - pilot.slots / pilot.cores)
     phase = Phase.QUEUED if pilot.state == PilotState.QUEUED else Phase.STAGED if staged else Phase.STAGING
     return Held(pilot.id, phase, *shape, pilot.seconds or 0.0, waited=time.time() - (pilot.submitted or time.time()))

@@ -26,7 +26,7 @@ MOVES: dict[State, set[State]] = {
     State.STAGING_IN: {State.ASSIGNED, State.READY, State.FAILED, State.CANCELLED},
     State.ASSIGNED: {State.RUNNING, State.READY, State.CANCELLED},
     State.RUNNING: {State.STAGING_OUT, State.FINISHED, State.FAILED, State.READY, State.CANCELLED},
-    State.STAGING_OUT: {State.FINISHED, State.FAILED, State.READY},
+    State.STAGING_OUT: {State.FINISHED, State.FAILED, State.READY, State.CANCELLED},
     State.FINISHED: {State.READY},
     State.FAILED: {State.READY, State.STAGING_OUT},
     State.CANCELLED: {State.READY},

@@ -1,17 +1,23 @@
 """Rank 0's thread for the inbox and the journal, so that a slow file system never holds up the MPI loop."""
 
+import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Iterator
 
+from gapfit.payload.errors import GapfitError
 from gapfit.pilot import spool
 from gapfit.pilot.records import HEARTBEAT, ORDERS, Bye, Event, Hello, Order, Stop
 
 SYNC_INTERVAL = 0.2
 FASTEST_POLL, SLOWEST_POLL = 0.004, 0.25
+
+
+def _warn(text: str) -> None:
+    with contextlib.suppress(OSError):  # the log is on the same full disk
+        os.write(2, f"gapfit: {text}\n".encode())
 
 
 class Courier:
@@ -33,6 +39,10 @@ class Courier:
         os.eventfd_read(self.wakeup)
         while not self._orders.empty():
             yield from self._orders.get()
+
+    def check(self) -> None:
+        if not self._thread.is_alive():
+            raise GapfitError("rank 0 can no longer read its inbox or write its journal")
 
     def record(self, events: list[Event]) -> None:
         self._events.put(events)
@@ -67,7 +77,7 @@ class Courier:
         except FileNotFoundError:  # the workspace was deleted
             orders = [Stop()]
         except OSError as error:
-            print(f"gapfit: cannot read the inbox: {error}", file=sys.stderr)
+            _warn(f"cannot read the inbox: {error}")
             return False
         if orders:
             self._orders.put(orders)
@@ -92,7 +102,7 @@ class Courier:
                 break
             except OSError as error:
                 if not self.stalled:
-                    print(f"gapfit: cannot write the journal, and will keep trying: {error}", file=sys.stderr)
+                    _warn(f"cannot write the journal, and will keep trying: {error}")
                 self.stalled = True
                 time.sleep(1)
         self.stalled = False

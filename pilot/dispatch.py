@@ -116,8 +116,8 @@ class Dispatcher:
             self.fault = self.fault or report.fault
             self.obey(records.Stop())
 
-    def advance(self, now: float) -> None:
-        """Return what can no longer run here, and place what can."""
+    def advance(self, now: float, *, hold: bool = False) -> None:
+        """Return what can no longer run here, and place what can, unless told to hold it."""
         if now >= self._deadline:
             self.obey(records.Stop(expired=True))
         for lane in self._order[:]:
@@ -126,7 +126,7 @@ class Dispatcher:
                 self._close(lane)
         if self._draining and not self._placed:
             self.obey(records.Stop())
-        if self._order and self._hungry:
+        if self._order and self._hungry and not hold:
             self._place_all()
 
     def _lane(self, assignment: Assignment) -> deque[Assignment]:

@@ -39,11 +39,12 @@ class Leader:
         if 0 in readable and not os.read(0, 4096):
             self.descriptors.remove(0)
             dispatcher.obey(Stop())
-        if self._tied or not dispatcher.idle:
+        if self._tied or self._courier.stalled or not dispatcher.idle:
             self._busy_at = now
-        if self._courier.stalled or now > self._busy_at + IDLE_LIMIT:
+        if now > self._busy_at + IDLE_LIMIT:
             dispatcher.obey(Drain())
-        dispatcher.advance(now)
+        self._courier.check()
+        dispatcher.advance(now, hold=self._courier.stalled)
         if dispatcher.events:
             self._courier.record(dispatcher.events)
             dispatcher.events = []

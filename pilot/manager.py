@@ -26,7 +26,7 @@ PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes bac
 # result is held until this process would have had the signal too, so that it is not recorded as a failure.
 HOLD = 1.0
 _SUSPECT_EXITS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
-_NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ENOMEM)
+_NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EAGAIN, errno.ENOMEM)
 _DEVICES = (b"CUDA_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES", b"ZE_AFFINITY_MASK")
 
 SetupKey = tuple[int, str]

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import time
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from gapfit.pilot.mail import Mail
 from gapfit.pilot.records import Hello, Seat
 
 FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05
+LAST_WORDS = 90
 END_MARGIN = 5.0  # left before the allocation ends, to stop payloads and record them
 
 
@@ -71,6 +73,7 @@ def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian
                 guardian.send(message)
             for report in reports:
                 mail.send(0, report)
+    signal.alarm(LAST_WORDS)  # nobody watches a pilot that has said Bye, so it must not hang on to its nodes
     if leader:
         leader.close()
     MPI.Finalize()

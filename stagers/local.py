@@ -13,16 +13,12 @@ from pathlib import Path
 
 import tenacity
 
-from gapfit.payload.errors import GapfitError
 from gapfit.payload.model import Output, is_glob
+from gapfit.stagers import LostOutputError, StagingError
 
 # The first two are how a file looks that a compute node has written and this host does not see yet.
 _PASSING = (errno.ENOENT, errno.ESTALE, errno.EIO)
 _LOCKS = [threading.Lock() for _ in range(64)]  # so that two threads do not copy the same input
-
-
-class StagingError(GapfitError):
-    """A transfer failed. It concerns one payload only."""
 
 
 def _copy_file(source: str, target: str, confirm: Callable[[], object]) -> None:
@@ -87,7 +83,7 @@ def stage_in(path: str, cache: str) -> str:
 )
 def _deliver(sandbox: str, name: str, url: str, confirm: Callable[[], object]) -> None:
     if not (matches := glob.glob(name, root_dir=sandbox)):
-        raise FileNotFoundError(errno.ENOENT, "it is not in the sandbox")
+        raise FileNotFoundError(errno.ENOENT, "it is not in the sandbox", sandbox)
     # Below the folder, a match keeps its path from the first part of the name that varies.
     fixed = len(list(itertools.takewhile(lambda part: not is_glob(part), name.split("/")[:-1])))
     for match in matches:
@@ -102,4 +98,7 @@ def stage_out(sandbox: str, outputs: list[Output], confirm: Callable[[], object]
                 _deliver(sandbox, output.name, output.url, confirm)
         except OSError as error:
             cause = error.strerror or error
-            raise StagingError(f"cannot deliver its output {output.name!r} to {output.url}: {cause}") from None
+            # An error in mid-copy names both files, and is as likely to be the destination's.
+            lost = str(error.filename).startswith(sandbox) and error.filename2 is None
+            kind = LostOutputError if lost else StagingError
+            raise kind(f"cannot deliver its output {output.name!r} to {output.url}: {cause}") from None

@@ -126,7 +126,7 @@ def test_a_launcher_takes_over_from_a_run_without_disturbing_it(user):
 
 def test_a_payload_that_outlasts_the_longest_pilot_fails_with_the_reason(user):
     user.settings(system="local", cores=1, max_time="6s")
-    payloads = {"command": "sleep 600"}, {"command": "true", "time": "1h"}, {"command": "true"}
+    payloads = {"command": "sleep 600", "setup": "sleep 2"}, {"command": "true", "time": "1h"}, {"command": "true"}
     said = user("run", user.payloads(*payloads), code=1).stderr
     assert [row["state"] for row in user.json("list")] == ["failed", "ready", "finished"]
     assert "outlasts the longest pilot allowed" in said

@@ -54,7 +54,7 @@ def test_a_gap_gets_only_payloads_that_fit_it():
 def test_free_cores_of_a_running_pilot_count_against_demand():
     demand = [Demand(4, 1, 100, 1)]
     assert not shapes(decide(demand=demand, pilots=[Held(1, Phase.RUNNING, 1, 4, 1000)]))
-    assert shapes(decide(demand=demand, pilots=[Held(1, Phase.RUNNING, 1, 4, 1000, busy=4)]))
+    assert shapes(decide(demand=demand, pilots=[Held(1, Phase.RUNNING, 1, 4, 1000, busy=1)]))
     assert shapes(decide(demand=demand, pilots=[Held(1, Phase.RUNNING, 1, 4, 50)]))
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import resource
 import signal
+import time
 
 import pytest
 from helpers import gate, is_alive, until
@@ -102,3 +104,19 @@ def test_a_scheduler_that_signals_every_process_fails_no_payload(user):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
     assert run.wait() == 0
+
+
+def test_a_pilot_that_cannot_write_its_journal_waits_and_loses_nothing(user):
+    commands = [gate(), gate("last"), *(f"echo {n} >> ran" for n in range(9))]
+    run = user.background("run", user.commands(commands), "--slots", 2)
+    user.await_count("running", 2)
+    [worker] = user.workers()
+    worker.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))  # as a full disk, for its log too
+    user.write("go", "")
+    time.sleep(1.5)
+    assert "finished" not in user.counts()
+    worker.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    user.await_count("finished", 10)
+    user.write("last", "")
+    assert run.wait() == 0
+    assert sorted(map(int, user.lines("ran"))) == list(range(9))

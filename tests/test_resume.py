@@ -6,6 +6,9 @@ from collections import Counter
 import pytest
 from helpers import gate, until
 
+from gapfit.launcher.session import Session
+from gapfit.workspace.requests import Kill, Selection
+
 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -31,6 +34,8 @@ def test_killing_the_run_and_its_whole_pilot_at_once_loses_nothing(user):
     command = "run", user.commands(["echo a >> ran", f"echo b >> ran; {gate()}"]), "--slots", 1
     user.background(*command)
     until(lambda: user.counts() == {"finished": 1, "running": 1})
+    for process in [*user.workers(), *user.processes("gapfit.pilot.guardian")]:
+        process.suspend()  # so that none has a last word
     user.clean_up()
     user.write("go", "")
     user(*command)
@@ -78,3 +83,35 @@ def test_a_running_payload_that_changes_is_replaced_without_overlap(user):
     user("submit", user.payloads({"name": "x", "command": "! kill -0 $(cat pid)"}))
     user("wait")
     assert [attempt["outcome"] for attempt in user.json("show", "x")["history"]] == ["killed", "succeeded"]
+
+
+def test_a_result_of_the_old_command_is_never_taken_for_the_new_one(user):
+    user.settings(system="local", cores=1)
+    user("submit", user.payloads({"name": "x", "command": f"{gate()}; touch ended"}))
+    user("launcher", "start")
+    user.await_count("running", 1)
+    [worker] = user.workers()
+    worker.suspend()
+    user.write("go", "")
+    until((user.folder / "ended").exists)
+    user("submit", path := user.payloads({"name": "x", "command": "touch new"}))
+    Session(user.folder / ".gapfit").call(Kill(Selection(["x"])))
+    worker.resume()
+    user.await_count("cancelled", 1)
+    user("run", path)
+    assert (user.folder / "new").exists()
+
+
+def test_a_payload_can_change_and_leave_the_file_while_it_waits_to_stage_out(user):
+    user.settings(system="local", cores=1)
+    user("submit", user.payloads({"name": "x", "command": f"{gate()}; touch o", "outputs": {"name": "o", "url": "o"}}))
+    user("launcher", "start")
+    user.await_count("running", 1)
+    user("launcher", "stop")
+    user.write("go", "")
+    user.await_count("staging-out", 1)
+    user("submit", user.payloads({"name": "x", "command": "true"}))
+    user("submit", path := user.payloads({"name": "y", "command": "true"}))
+    user("run", path)
+    user.await_count("cancelled", 1)
+    assert not (user.folder / "o").exists()

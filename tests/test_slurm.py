@@ -107,7 +107,8 @@ def test_on_a_login_node_with_shared_nodes_init_chooses_a_queue_mode_that_works(
     assert "--slots" in refusal
     user.settings(queue="batch")
     assert 'system = "slurm"' in user("run", "work.txt", code=2).stderr
-    user("init", "--force")
+    (user.folder / "gapfit.toml").unlink()
+    user("init")
     assert any(line.startswith('mode = "queue"') for line in user.lines("gapfit.toml"))
     assert {finding["check"]: finding["result"] for finding in user.json("doctor")}["pilot"] == "ok"
     run = user.background("run", "work.txt", "--dir", "odd %j $name")
@@ -256,3 +257,24 @@ def test_the_budget_counts_live_pilots_in_full_and_stop_can_cancel_them(cluster)
     assert user.counts() == {"ready": 100}
     assert 0 < user.json("status")["node_hours_spent"] < 0.1
     until(lambda: not cluster.pilots())
+
+
+def test_wide_payloads_get_more_nodes_though_single_cores_are_free(cluster):
+    user = cluster.user
+    cluster.configure(max_nodes=4, max_queued=1)
+    run = user.background("run", user.commands(held(5)), "--cores", 3)
+    user.await_count("running", 5)
+    user.write("go", "")
+    assert run.wait() == 0
+
+
+def test_a_run_here_does_not_wait_for_a_batch_pilot_that_nobody_watches(cluster):
+    user = cluster.user
+    cluster.configure(submit_args=["--hold"])
+    user("submit", user.commands(["true"]))
+    user("launcher", "start")
+    until(cluster.pilots)
+    user("launcher", "stop")
+    assert "gapfit launcher stop --cancel" in user("run", "work.txt", "--slots", 1, code=1).stderr
+    user("launcher", "stop", "--cancel")
+    user("run", "work.txt", "--slots", 1)

@@ -81,3 +81,11 @@ def test_a_failed_delivery_is_repeated_without_running_the_payload_again(user):
     [row] = user.json("list")
     assert row["attempts"] == 1
     assert (user.folder / "out/r").read_text() == Path(row["sandbox"], "r").read_text()
+
+
+def test_an_output_that_cannot_be_read_is_made_again(user):
+    command = "if [ $GAPFIT_ATTEMPT = 1 ]; then ln -s r r; else touch r; fi"
+    path = user.payloads({"command": command, "outputs": [{"name": "r", "url": "out/"}]})
+    user("run", path, code=1)
+    user("run", path)
+    assert (user.folder / "out/r").exists()

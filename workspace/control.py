@@ -4,7 +4,6 @@ import msgspec
 
 from gapfit.payload.states import IN_PILOT, UNSTARTED, State
 from gapfit.workspace import moves
-from gapfit.workspace.records import Fate
 from gapfit.workspace.requests import Changed, Kill, Retry, Signal
 from gapfit.workspace.selection import Match, resolve, tally
 from gapfit.workspace.store import Order, Store, decode_payload
@@ -30,7 +29,8 @@ def kill(store: Store, request: Kill) -> Changed:
     match, counts = _narrow(store, resolve(store, request.selection), {State.READY, *IN_PILOT})
     for page in store.pages(*match.sql()):
         for row in page:
-            moves.interrupt(store, row, Fate.CANCEL)
+            row.killed = True
+            moves.interrupt(store, row)
     return counts
 
 
@@ -56,7 +56,7 @@ def retry(store: Store, request: Retry) -> Changed:
             shape = moves.adopt(row, payload, store.shapes[row.shape].campaign)
             if row.state in UNSTARTED:
                 store.move(row, row.state, shape=shape)
-                moves.interrupt(store, row, Fate.RERUN)
+                moves.interrupt(store, row)
             else:
                 moves.revive(store, row, shape)
         store.respecify(respecified if changes else [])

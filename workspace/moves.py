@@ -2,7 +2,7 @@
 
 from gapfit.payload.model import Payload
 from gapfit.payload.states import State
-from gapfit.workspace.records import Fate, Row, Shape, coarse
+from gapfit.workspace.records import Row, Shape, coarse
 from gapfit.workspace.store import Order, Store
 
 
@@ -10,24 +10,23 @@ def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
     """Give a row a fresh start under this payload's fields. Returns the shape to move it to."""
     row.stages_in = bool(payload.inputs)
     row.stages_out = any(output.url for output in payload.outputs)
-    row.retries, row.crashes, row.company, row.error = payload.retries, 0, 0, None
+    row.retries, row.crashes, row.company, row.killed, row.error = payload.retries, 0, 0, False, None
     return Shape(campaign, payload.priority, payload.cores, coarse(payload.time))
 
 
 def release(store: Store, row: Row, shape: Shape | None = None) -> None:
     """Take a payload from its pilot without a result. It runs again unless it is no longer wanted."""
     state = State.READY
-    if row.fate == Fate.CANCEL:
+    if row.killed:
         state, row.error = State.CANCELLED, "killed on request"
     elif store.shapes[row.shape].removed:
         state, row.error = State.CANCELLED, "no longer in its campaign's file"
-    row.fate = None
+    row.killed = row.superseded = False
     store.move(row, state, pilot=0, shape=shape)
 
 
-def interrupt(store: Store, row: Row, fate: Fate) -> None:
-    """End what an unfinished payload is doing. One that a pilot knows of meets its fate when the pilot answers."""
-    row.fate = fate
+def interrupt(store: Store, row: Row) -> None:
+    """End what a killed or superseded payload is doing. One that a pilot knows of is released when that answers."""
     if row.state in (State.READY, State.STAGING_IN):
         release(store, row)
         return

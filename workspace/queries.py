@@ -6,7 +6,7 @@ from gapfit.payload.errors import InputError
 from gapfit.payload.model import Origin
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.workspace.lease import Holder, Role
-from gapfit.workspace.records import Attempt, Fate, PilotState
+from gapfit.workspace.records import Attempt, PilotState
 from gapfit.workspace.requests import (
     CampaignStatus,
     Count,
@@ -60,11 +60,7 @@ def count(store: Store, request: Count) -> dict[State, int]:
 
 
 def count_dying(store: Store) -> int:
-    return int(
-        store.query(f"SELECT count(*) FROM payloads WHERE state {AMONG} AND fate=?", listing(IN_PILOT), Fate.CANCEL)[0][
-            0
-        ]
-    )
+    return len(store.query(f"SELECT 1 FROM payloads WHERE state {AMONG} AND killed", listing(IN_PILOT)))
 
 
 def list_payloads(store: Store, request: List) -> list[Listed]:

@@ -34,13 +34,6 @@ def coarse(seconds: float | None) -> float:
     return float(math.ceil(seconds / step) * step)
 
 
-class Fate(StrEnum):
-    """What to do with a payload when its pilot lets go of it."""
-
-    CANCEL = "cancel"
-    RERUN = "rerun"
-
-
 class Row(Struct, gc=False):
     """The part of a payload that changes. Only `Store.move` may set `state`, `pilot` and `shape`."""
 
@@ -56,7 +49,8 @@ class Row(Struct, gc=False):
     crashes: int = 0  # pilots that died under it
     company: int = 0
     undelivered: bool = False  # it ran well, and only its stage-out failed
-    fate: Fate | None = None
+    killed: bool = False  # it is cancelled when its pilot lets go of it
+    superseded: bool = False  # it has changed since its pilot got it, so that result is void
     error: str | None = None
 
 
@@ -118,6 +112,7 @@ class Pilot(Struct, kw_only=True):
     journal_offset: int = 0
     draining: bool = False
     cancelled: float | None = None  # when we decided to end it
+    late: bool = False  # it took longer to start than was allowed for
     worked: bool = False
     note: str | None = None  # why it waits, or why it ended
     fault: str | None = None
@@ -125,6 +120,11 @@ class Pilot(Struct, kw_only=True):
     @property
     def live(self) -> bool:
         return self.state not in (PilotState.STAGING_OUT, PilotState.DONE)
+
+    @property
+    def barren(self) -> bool:
+        """Whether its end is a sign of trouble. It is none to be cancelled, or to find the work all gone."""
+        return bool(self.fault) or not (self.worked or self.cancelled or (self.draining and not self.late))
 
     @property
     def takes_work(self) -> bool:

@@ -15,7 +15,7 @@ from gapfit.payload.model import Payload
 from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.payload.text import STDIN
 from gapfit.workspace import moves
-from gapfit.workspace.records import Campaign, Fate, Row
+from gapfit.workspace.records import Campaign, Row
 from gapfit.workspace.requests import Submit, Submitted
 from gapfit.workspace.selection import name_key
 from gapfit.workspace.store import AMONG, Order, Store, decode_payload, listing
@@ -101,8 +101,9 @@ class _Merge:
         shape = moves.adopt(row, new, self.campaign.id)
         if row.state in UNFINISHED:
             store.move(row, row.state, shape=shape)
-            if changed or row.fate:
-                moves.interrupt(store, row, Fate.RERUN)
+            if changed:
+                row.superseded = True
+                moves.interrupt(store, row)
         else:
             row.undelivered = row.undelivered and not changed
             moves.revive(store, row, shape)

@@ -171,6 +171,7 @@ class Slurm:
         for name, number, word, start, end, reason in re.findall(line, output, re.MULTILINE):
             state = _STATES.get(word, JobState.RUNNING)
             if state == JobState.QUEUED:
+                reason = "" if reason == "None" else reason
                 jobs[name] = Job(number, JobState.UNRUNNABLE if _UNRUNNABLE.search(reason) else state, reason=reason)
             else:
                 jobs[name] = Job(number, state, _epoch(start), _epoch(end), word)

@@ -14,10 +14,10 @@ SINFO_FORMAT = "%N|%t|%C|%m|%G|%f"
 _RESERVED = {
     "nodes": "N", "time": "t", "time-min": "", "job-name": "J", "array": "a", "ntasks": "n", "ntasks-per-node": "",
     "cpus-per-task": "c", "output": "o", "error": "e", "chdir": "D", "wait": "W", "wrap": "", "requeue": "",
-    "clusters": "M",
+    "clusters": "M", "nodelist": "w",
 }  # fmt: skip
 _READ = {
-    "constraint": "C", "partition": "p", "exclude": "x", "nodelist": "w", "gpus": "G", "gres": "",
+    "constraint": "C", "partition": "p", "exclude": "x", "gpus": "G", "gres": "",
     "gpus-per-node": "", "mem": "", "reservation": "",
 }  # fmt: skip
 
@@ -88,14 +88,14 @@ class Wishes:
             parser.add_argument(f"--{name}", *[f"-{letter}"] * bool(letter), dest=name, nargs="?", const="")
         given = vars(parser.parse_known_args(settings.submit_args)[0])
         if clash := next((name for name in _RESERVED if given[name] is not None), None):
-            cure = "use `min_nodes`, `max_nodes`, `max_time` and `cores` to shape pilots"
+            cure = "shape pilots with `min_nodes`, `max_nodes`, `max_time`, `cores` and --exclude"
             raise FieldError("submit_args", f"`submit_args` cannot hold --{clash}, which gapfit decides: {cure}")
         if given["reservation"] and settings.backfill:
             raise FieldError("submit_args", 'a reservation has no gaps to fill: set mode = "queue" to run in it')
         self.partition: str | None = given["partition"] or settings.queue
         self._cores = settings.cores or 1
         self._constraint = given["constraint"] or ""
-        self._excluded, self._only = expand(given["exclude"] or ""), expand(given["nodelist"] or "")
+        self._excluded = expand(given["exclude"] or "")
         memory = re.fullmatch(r"(\d+)([KMGT]?)B?", (given["mem"] or "0").upper())
         asked = int(memory[1]) * 1024 ** ("KMGT".index(memory[2] or "M") + 1) if memory else 0
         self._megabytes = max(asked, settings.memory or 0) / 2**20
@@ -108,7 +108,6 @@ class Wishes:
             node.cores >= self._cores
             and node.megabytes >= self._megabytes
             and node.name not in self._excluded
-            and (not self._only or node.name in self._only)
             and (not self._constraint or satisfies(self._constraint, node.features))
             and all(sum(n for kind, n in has if kind[: len(wanted)] == wanted) >= count for wanted, count in self._gres)
         )

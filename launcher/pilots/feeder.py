@@ -4,9 +4,10 @@ Empty cores everywhere are filled before any pilot gets work in advance. A runni
 from those that hold work in advance, and one with nothing left to take is told to end.
 """
 
+import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from gapfit.launcher.pilots.demand import open_to_batch, time_left, weight
 from gapfit.launcher.pilots.post import Post
@@ -28,7 +29,7 @@ class _Stock:
     def __init__(self, store: Store, pilot: Pilot, campaigns: set[int]) -> None:
         self.pilot = pilot
         self.held: Counter[int] = Counter()  # by shape
-        self.cores = 0
+        self._widths: Counter[int] = Counter()
         self._left = time_left(pilot)
         lent_to = pilot.campaign
         self._campaigns = campaigns if lent_to is None else set() if store.campaigns[lent_to].paused else {lent_to}
@@ -38,11 +39,24 @@ class _Stock:
 
     def add(self, number: int, shape: Shape, count: int) -> None:
         self.held[number] += count
-        self.cores += count * shape.cores
+        self._widths[shape.cores] += count
 
-    @property
-    def empty_cores(self) -> int:
-        return self.pilot.slots - self.cores
+    def room(self, cores: int = 1) -> int:
+        """For how many more payloads of this width it has cores now; below 0, how many it holds in advance."""
+        node = self.pilot.cores
+
+        def taken(width: int) -> float:  # what a node has left beside wide payloads is of no use to others as wide
+            return node / (node // width) if 1 < cores <= width <= node else width
+
+        return math.floor(
+            (self.pilot.slots - sum(n * taken(it) for it, n in self._widths.items())) / taken(cores) + 1e-9
+        )
+
+
+def has_work(store: Store, pilot: Pilot) -> bool:
+    """Whether anything is ready that this pilot could take."""
+    stock = _Stock(store, pilot, open_to_batch(store))
+    return any(stock.fits(store.shapes[number]) for _, number in store.counts[State.READY])
 
 
 class Feeder:
@@ -60,17 +74,22 @@ class Feeder:
                 if pilot in stocks:
                     stocks[pilot].add(number, store.shapes[number], count)
         ready = sorted((number for _, number in store.counts[State.READY]), key=lambda n: store.shapes[n].rank())
-        order = sorted(stocks.values(), key=lambda stock: (not stock.pilot.hosts, -stock.empty_cores))
+        order = sorted(stocks.values(), key=lambda stock: (not stock.pilot.hosts, -stock.room()))
         for stock in order:
             for number in ready:
-                if stock.empty_cores > 0 and stock.fits(store.shapes[number]):
-                    self._give(stock, number, stock.empty_cores // store.shapes[number].cores)
-        for stock in order:
-            self._stock_up(stock, ready, order)
+                if stock.room() <= 0:
+                    break
+                if stock.fits(shape := store.shapes[number]):
+                    self._give(stock, number, stock.room(shape.cores))
+        widths = defaultdict(list)
+        for number in ready:
+            widths[store.shapes[number].cores].append(number)
+        for stock, alike in itertools.product(order, widths.values()):
+            self._stock_up(stock, alike, order)
         self._recalled_at = {n: at for n, at in self._recalled_at.items() if at > time.monotonic() - RECALL_INTERVAL}
         self._recall_paused(stocks)
         for stock in order:
-            if stock.pilot.hosts and stock.empty_cores > 0 and not self._borrow(stock, stocks) and not stock.cores:
+            if stock.pilot.hosts and stock.room() > 0 and not self._borrow(stock, stocks) and not stock.held.total():
                 stock.pilot.draining = True
                 store.save(stock.pilot)
                 self._post.send(stock.pilot, Drain())
@@ -90,27 +109,29 @@ class Feeder:
         return len(rows)
 
     def _stock_up(self, stock: _Stock, ready: list[int], everyone: list[_Stock]) -> None:
-        """Each width and priority has a backlog of its own, so that urgent or narrow work is at hand when it fits."""
+        """Each width has a backlog of its own, in which less urgent work does not count against more urgent."""
         store, fill = self._store, 2 * stock.pilot.slots
-        loads: dict[tuple[int, int], float] = {}
+        cores, allowance, load, limit = store.shapes[ready[0]].cores, max(HANDFUL, fill), 0.0, fill * REFILL
+        held = [(store.shapes[number], n) for number, n in stock.held.items() if store.shapes[number].cores == cores]
+        held.sort(key=lambda entry: entry[0].priority)
 
         def cost(shape: Shape) -> float:
-            return shape.cores * max(weight(store, shape), fill / (fill + BULK))
+            return cores * max(weight(store, shape), fill / (fill + BULK))
 
         for number in ready:
             shape = store.shapes[number]
-            if not (waiting := store.counts[State.READY].get((0, number))) or not stock.fits(shape):
-                continue
-            if (kind := (shape.cores, shape.priority)) not in loads:
-                held = ((store.shapes[other], count) for other, count in stock.held.items())
-                load = sum(n * cost(it) for it, n in held if it.cores == shape.cores and it.priority >= shape.priority)
-                loads[kind] = load if load < fill * REFILL else fill
-            if (room := math.ceil((fill - loads[kind]) / cost(shape))) > 0:
+            while held and held[-1][0].priority >= shape.priority:
+                other, count = held.pop()
+                load += count * cost(other)
+            if load >= limit or allowance <= 0:
+                return
+            if (waiting := store.counts[State.READY].get((0, number))) and stock.fits(shape):
                 takers = [other for other in everyone if other.fits(shape)]
                 total = waiting + sum(other.held[number] for other in takers)
                 share = math.ceil(total * stock.pilot.slots / sum(other.pilot.slots for other in takers))
-                count = min(room, share - stock.held[number], max(HANDFUL, fill))
-                loads[kind] += cost(shape) * self._give(stock, number, count)
+                room = math.ceil((fill - load) / cost(shape))
+                given = self._give(stock, number, min(room, share - stock.held[number], allowance))
+                load, allowance, limit = load + given * cost(shape), allowance - given, fill
 
     def _recall(self, pilot: Pilot, number: int, count: int) -> None:
         if pilot.id not in self._recalled_at:
@@ -133,9 +154,9 @@ class Feeder:
         found = False
         for (pilot, number), count in self._store.counts[State.ASSIGNED].items():
             shape, lender = self._store.shapes[number], stocks.get(pilot)
-            if lender and lender is not hungry and hungry.fits(shape) and shape.cores <= hungry.empty_cores:
-                spare = min(count, -lender.empty_cores // shape.cores) if lender.pilot.hosts else count
+            if lender and lender is not hungry and hungry.fits(shape) and (room := hungry.room(shape.cores)) > 0:
+                spare = min(count, -lender.room(shape.cores)) if lender.pilot.hosts else count
                 if spare > 0:
                     found = True
-                    self._recall(lender.pilot, number, min(spare, max(hungry.empty_cores // shape.cores, spare // 2)))
+                    self._recall(lender.pilot, number, min(spare, max(room, spare // 2)))
         return found

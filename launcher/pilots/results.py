@@ -7,7 +7,7 @@ from gapfit.payload.states import Outcome, State
 from gapfit.payload.units import format_duration
 from gapfit.pilot.records import Finished, Returned, Started
 from gapfit.workspace.moves import release
-from gapfit.workspace.records import TRIAL, Attempt, Fate, Pilot, Row, coarse
+from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, coarse
 from gapfit.workspace.store import Store
 
 # A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
@@ -17,7 +17,7 @@ LONGER = 1.5  # a payload that ran out of pilot next gets this much more
 
 
 def fail(store: Store, row: Row, error: str | None) -> None:
-    row.error, row.fate = error, None
+    row.error, row.killed, row.superseded = error, False, False
     store.move(row, State.FAILED, pilot=0)
     campaign = store.campaigns[store.shapes[row.shape].campaign]
     campaign.failed += 1
@@ -27,7 +27,7 @@ def fail(store: Store, row: Row, error: str | None) -> None:
 
 
 def finish(store: Store, row: Row, wall: float) -> None:
-    row.error = row.fate = None
+    row.error, row.killed = None, False
     store.move(row, State.FINISHED, pilot=0)
     campaign = store.campaigns[store.shapes[row.shape].campaign]
     campaign.succeeded += 1
@@ -42,9 +42,10 @@ def _start(store: Store, row: Row) -> None:
         store.move(row, State.RUNNING)
 
 
-def _expire(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
+def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
     shape = store.shapes[row.shape]
-    if pilot.longest and wall >= pilot.longest:
+    wall = max(result.wall, (pilot.deadline or 0) - result.started)  # with its setup and its inputs
+    if pilot.longest and max(wall, shape.time) >= pilot.longest:
         ran = format_duration(wall)
         fail(store, row, f"outlasts the longest pilot allowed: it ran for {ran}. Raise `max_time`, or split the work")
     else:
@@ -53,16 +54,16 @@ def _expire(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
 
 
 def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
-    if result.outcome == Outcome.SUCCEEDED and row.fate != Fate.RERUN:
+    if result.outcome == Outcome.SUCCEEDED and not row.superseded:
         if row.stages_out:
-            row.fate = None
+            row.killed = False  # too late
             store.move(row, State.STAGING_OUT)
         else:
             finish(store, row, result.wall)
-    elif row.fate or result.outcome in (Outcome.CUT, Outcome.KILLED):
+    elif row.killed or row.superseded or result.outcome in (Outcome.CUT, Outcome.KILLED):
         release(store, row)
     elif result.outcome == Outcome.EXPIRED:
-        _expire(store, pilot, row, result.wall)
+        _expire(store, pilot, row, result)
     elif row.retries:
         row.retries -= 1
         release(store, row)
@@ -108,7 +109,7 @@ def salvage(store: Store, pilot: Pilot, *, crashed: bool) -> None:
         if crashed and row.crashes >= SUSPECT_AFTER:
             row.company = max(1, len(running) // THINNING)
     for row in rows:
-        if crashed and running == [row] and row.crashes >= GUILTY_AFTER and not row.fate:
+        if crashed and running == [row] and row.crashes >= GUILTY_AFTER and not (row.killed or row.superseded):
             fail(store, row, f"keeps killing its worker: {row.crashes} pilots died under it, the last with it alone")
         else:
             release(store, row)

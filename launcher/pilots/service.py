@@ -6,7 +6,7 @@ import time
 
 from gapfit.launcher.pilots import launch, results
 from gapfit.launcher.pilots.demand import time_left
-from gapfit.launcher.pilots.feeder import Feeder
+from gapfit.launcher.pilots.feeder import Feeder, has_work
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.pilots.staging import CACHE, Staging
 from gapfit.payload.states import State
@@ -22,6 +22,10 @@ from gapfit.workspace.submit import RESERVATION
 
 SILENCE = 6 * records.HEARTBEAT  # after which a pilot that cannot be looked at in any other way is taken for dead
 _ROUNDS = 0.5  # how often to look at what changes with time alone
+
+
+def _no_work(pilot: Pilot) -> str:
+    return "it started too slowly for its payloads to fit" if pilot.late else "it ended with no work done"
 
 
 class Pilots(Service):
@@ -142,6 +146,7 @@ class Pilots(Service):
             self._close(pilot, at or time.time(), crashed=crashed)
 
     def _greet(self, pilot: Pilot, hello: records.Hello) -> None:
+        pilot.late = hello.deadline is not None and hello.deadline - hello.time - 1 < time_left(pilot)
         pilot.state, pilot.note = PilotState.RUNNING, pilot.note if pilot.cancelled else None
         pilot.hosts, pilot.deadline, pilot.library = hello.hosts, hello.deadline, hello.library
         pilot.cores, pilot.slots = max(hello.cores), sum(hello.cores)
@@ -167,9 +172,9 @@ class Pilots(Service):
         ran = os.path.exists(f"{self._store.pilot_folder(pilot.id)}/{launch.LOG}")
         if started := pilot.started or (pilot.submitted if ran else None):  # when in doubt, charge more
             ledger.spent += pilot.nodes * min(max(ended - started, 0), pilot.seconds or 0) / 3600
-        if ledger.launcher and (pilot.fault or not (pilot.worked or pilot.cancelled)):
+        if ledger.launcher and pilot.barren:
             ledger.launcher.failures += 1
-            ledger.launcher.failure = f"pilot {pilot.id}: {pilot.fault or pilot.note or 'it ended with no work done'}"
+            ledger.launcher.failure = f"pilot {pilot.id}: {pilot.fault or pilot.note or _no_work(pilot)}"
             ledger.launcher.failed_at = time.time()
         elif pilot.worked:
             clear_failures(self._store)
@@ -195,9 +200,7 @@ class Pilots(Service):
         store, pilot = self._store, request.pilot
         campaign = find_campaign(store, request.campaign)
         pilot.campaign, pilot.state, pilot.submitted = campaign.id, PilotState.QUEUED, time.time()
-        ready = (store.shapes[number] for _, number in store.counts[State.READY])
-        fitting = (shape for shape in ready if shape.cores <= pilot.cores and shape.time <= time_left(pilot))
-        if campaign.paused or not any(shape.campaign == campaign.id for shape in fitting):
+        if not has_work(store, pilot):
             return None
         campaign.reserved_until = 0.0
         store.save(campaign)

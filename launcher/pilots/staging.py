@@ -1,6 +1,5 @@
 """Runs the transfers of payloads that are staging in or out. What is to be done is read from their states."""
 
-import os
 from functools import partial
 
 from gapfit.launcher.pilots import results
@@ -9,6 +8,7 @@ from gapfit.launcher.threads import Pool
 from gapfit.payload.errors import GapfitError
 from gapfit.payload.model import Input, Payload
 from gapfit.payload.states import State
+from gapfit.stagers import LostOutputError
 from gapfit.workspace.moves import release
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.records import Row
@@ -75,19 +75,19 @@ class Staging:
         statement = "SELECT pilot, wall_seconds FROM attempts WHERE payload=? AND number=?"
         pilot, wall = self._store.query(statement, row.id, row.attempt)[0]
         sandbox = self._store.sandbox(pilot, row.id, row.attempt)
-        outputs = [] if row.fate else payload.outputs  # a changed payload's outputs are not this attempt's
+        outputs = [] if row.superseded else payload.outputs  # a changed payload's outputs are not this attempt's
         pool.start(
             partial(stage_out, sandbox, outputs, self._owner.confirm),
-            partial(self._staged_out, row, sandbox, wall),
+            partial(self._staged_out, row, wall),
         )
 
-    def _staged_out(self, old: Row, sandbox: str, wall: float, result: object) -> None:
+    def _staged_out(self, old: Row, wall: float, result: object) -> None:
         if not (row := self._current(old)):
             return
-        if row.fate:
+        if row.superseded:
             release(self._store, row)
         elif isinstance(result, GapfitError):
-            row.undelivered = os.path.isdir(sandbox)
+            row.undelivered = not isinstance(result, LostOutputError)
             results.fail(self._store, row, str(result))
         else:
             results.finish(self._store, row, wall)

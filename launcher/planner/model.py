@@ -55,7 +55,7 @@ class Held(NamedTuple):
     nodes: int
     cores: int
     seconds: float  # its limit; once it runs, what is left for payloads
-    busy: float = 0.0  # weighted cores in use
+    busy: float = 0.0  # how many of its nodes its running payloads fill, weighted
     waited: float = 0.0
 
 

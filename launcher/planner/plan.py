@@ -176,7 +176,7 @@ def plan(snapshot: Snapshot) -> Plan:
     planner = _Planner(snapshot)
     for pilot in sorted(snapshot.pilots, key=lambda pilot: (-pilot.phase.value, -pilot.seconds)):
         if pilot.phase == Phase.RUNNING:
-            planner.pool.cover(pilot.nodes - pilot.busy / pilot.cores, pilot.cores, pilot.seconds)
+            planner.pool.cover(pilot.nodes - pilot.busy, pilot.cores, pilot.seconds)
         elif pilot.phase == Phase.QUEUED:
             planner.review_queued(pilot)
         elif pilot.phase == Phase.STAGED:
