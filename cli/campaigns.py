@@ -133,7 +133,8 @@ def run(
     if ending.signal and place is None and settings.system != "local":
         tell("Pilots go on with the work that they hold. To end them: gapfit launcher stop --cancel")
     if code:
-        tell(f"To rerun what did not finish: {shlex.join(['gapfit', *sys.argv[1:]])}")
+        lead = "Once that is mended, to" if ending.reasons else "To"
+        tell(f"{lead} rerun what did not finish: {shlex.join(['gapfit', *sys.argv[1:]])}")
     if as_json:
         emit({"campaign": submitted.campaign, "submitted": submitted, "payloads": counts, "reasons": ending.reasons})
     raise Exit(128 + ending.signal if ending.signal else code)
@@ -178,6 +179,8 @@ def wait(
 ) -> None:
     """Block until the payloads are done, or nothing more can happen to them."""
     session, chosen = Session(folder), o.selection(targets, campaign)
+    if not session.exists():
+        raise InputError(f"there is no workspace at {session.root}: submit first, or give --dir")
     chosen.current = True
     began = hopeful_at = time.monotonic()
     said, reasons = None, []

@@ -31,7 +31,6 @@ def check_settings(settings: Settings) -> None:
         except BatchError as error:
             if str(error).startswith("cannot run"):
                 raise
-            log.warning("the scheduler is not answering: %s", error)
 
 
 def living(session: Session) -> Holder | None:

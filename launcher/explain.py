@@ -80,12 +80,16 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
         served = owner.holder.role > Role.COMMAND and (states[State.STAGING_OUT] or any(it.campaign for it in live))
         if absent and not served:
             reasons.append(absent if request.reach is None else _HELD_ELSEWHERE)
-            stuck = not any(pilot.hosts and pilots.silence(pilot) < SILENCE for pilot in live)
+            reasons += [f"The last failure: {launcher.failure}"] if launcher and launcher.failure else []
+            unheard = [pilot for pilot in live if not pilot.hosts or pilots.silence(pilot) >= SILENCE]
+            reasons += [f"Pilot {it.id} was {it.state} when last seen, and may have ended." for it in unheard]
+            live = [pilot for pilot in live if pilot not in unheard]
+            stuck = not live
         elif launcher and not absent and (could_start or any(states[state] for state in UNSTARTED[1:])):
             reasons += _about_launcher(launcher)
             stuck = not (active or live) and (launcher.refused or launcher.failures >= GIVE_UP_AFTER)
         reasons += [_about_pilot(store, pilot) for pilot in live]
-        reasons = reasons or ["The launcher will look for a gap at its next poll."]
+        reasons = reasons or ["The launcher will plan at its next poll."]
     if not any(states[state] for state in UNSTARTED):
         summary = ", ".join(f"{count} {state}" for state, count in states.items() if count)
         reasons.insert(0, f"Nothing is waiting to start: {summary or 'nothing was submitted'}.")

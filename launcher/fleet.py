@@ -1,6 +1,8 @@
 """The service that makes an owner a launcher: surveys the scheduler, asks the planner, and carries out its plan."""
 
 import logging
+import math
+import os
 import time
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import msgspec
 from gapfit.launcher import snapshot
 from gapfit.launcher.batch.base import BatchSystem, Job
 from gapfit.launcher.jobs import Jobs
+from gapfit.launcher.pilots.launch import EXITED
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.planner.limits import Limits, staircase
 from gapfit.launcher.planner.model import Cancel, Held, Machine, Phase, Prepare, Snapshot, Step, Submit
@@ -22,7 +25,8 @@ from gapfit.workspace.requests import Halt
 
 MACHINE_LIFETIME = 600.0
 LONGEST_BACK_OFF = 1800.0
-_HURRIED_POLL = 2.0  # while someone waits for `stop --cancel`
+_HURRIED_POLL = 2.0  # while a job is known to be ending
+_HURRIED_POLLS = 4
 
 log = logging.getLogger("gapfit")
 
@@ -48,7 +52,8 @@ class Fleet(Service):
         self._jobs = Jobs(owner, pilots, batch, settings.system)
         self._record = store.ledger.launcher = Launcher(owner.holder.process, msgspec.json.encode(settings))
         self._machine: tuple[Machine, float] | None = None
-        self._surveyed_at = -LONGEST_BACK_OFF
+        self._surveyed_at = self._looked_at = -math.inf
+        self._hurried: dict[int, int] = {}
         self._errors = 0
         self._survey: Survey | None = None
         self._asking: tuple[bool, set[int], bool] | None = None
@@ -109,6 +114,7 @@ class Fleet(Service):
             return
         due = time.monotonic() >= self._surveyed_at + interval * min(2**self._errors, 8)
         own = snapshot.own_pilots(store)
+        due = due or self._suspects_an_end(own)
         staged = {pilot.id for pilot in own if snapshot.is_staged(store, pilot)}
         if not (due or (staged and not self._errors)):
             return
@@ -120,6 +126,15 @@ class Fleet(Service):
         if own or may_grow or self._jobs.lingering:
             waiting = any(pilot.state != PilotState.RUNNING for pilot in own)
             self._asking = may_grow or waiting, staged, may_grow
+
+    def _suspects_an_end(self, own: list[Pilot]) -> bool:
+        """A job script marks its exit. Only the scheduler knows when the job is over, so ask it early, a few times."""
+        if self._errors or time.monotonic() < max(self._surveyed_at, self._looked_at) + _HURRIED_POLL:
+            return False
+        self._looked_at = time.monotonic()
+        marked = [pilot.id for pilot in own if os.path.exists(f"{self._store.pilot_folder(pilot.id)}/{EXITED}")]
+        self._hurried = {number: self._hurried.get(number, 0) + 1 for number in marked}
+        return any(times <= _HURRIED_POLLS for times in self._hurried.values())
 
     def _ask(self, wants_steps: bool, staged: set[int], may_grow: bool) -> Survey:
         """Runs in the scheduler's thread."""
@@ -145,7 +160,10 @@ class Fleet(Service):
 
     def _apply(self, survey: Survey) -> None:
         store, settings, record = self._store, self._settings, self._record
+        before = len(snapshot.own_pilots(store))
         self._jobs.reconcile(survey.jobs)
+        if len(snapshot.own_pilots(store)) < before and not survey.may_grow:
+            self._surveyed_at = -math.inf  # what a lost pilot held needs another
         limits = Limits(settings, survey.machine)
         record.reach = reach = limits.reach(snapshot.unspent(store, settings))
         if survey.steps is None:

@@ -1,19 +1,25 @@
 """Where `run` runs, and the pilot that it lends to its campaign when that is here or in its allocation."""
 
 import os
+import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gapfit.launcher.batch import detect
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import InputError
+from gapfit.pilot.spool import JOURNAL
 from gapfit.workspace.client import Workspace
 from gapfit.workspace.process import Process
 from gapfit.workspace.records import Pilot, Reach
 from gapfit.workspace.requests import Lend, Recollect
 
+BOOT_LIMIT = 120.0  # mpiexec waits for ever for a node that cannot reach it
 _MARGIN = 8.0  # of an allocation's time, for its pilot to start and to end
 
 
@@ -23,6 +29,7 @@ class Place(NamedTuple):
     cores: list[int]  # for each worker
     system: str = "local"  # else that of the allocation
     end: float | None = None
+    launcher: Sequence[str] = ()  # in place of the bundled mpiexec
 
     def reach(self) -> Reach:
         return Reach(max(self.cores), float("inf") if self.end is None else self.end - time.time() - _MARGIN, None)
@@ -37,7 +44,7 @@ def choose_place(settings: Settings, slots: int | None, workers: int | None) -> 
     """None stands for the configured batch system."""
     if not (slots or workers):
         if allocation := detect.allocation():
-            return Place(allocation.cores, allocation.system, allocation.end)
+            return Place(allocation.cores, allocation.system, allocation.end, allocation.launcher)
         if settings.path:
             return None
         refuse_login_node(settings, ", or pass --slots N to run on this very host")
@@ -53,6 +60,7 @@ class LentPilot:
         self._number = number
         self._folder = folder
         self._process = process
+        self._boot_by: float | None = time.monotonic() + BOOT_LIMIT
 
     @classmethod
     def start(cls, workspace: Workspace, settings: Settings, place: Place, campaign: str) -> "LentPilot | None":
@@ -68,11 +76,21 @@ class LentPilot:
                 settings if settings.system == "local" else Settings(), lent[1], cores, None, True
             )
         else:
+            settings = replace(settings, mpi_launcher=settings.mpi_launcher or list(place.launcher))
             process = launch.start_across(place.system, settings, lent[1], len(cores), place.end)
         return cls(workspace, *lent, process)
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
+
+    def hangs(self) -> str | None:
+        """The cause, if its workers should have started by now."""
+        if self._boot_by is None or time.monotonic() < self._boot_by:
+            return None
+        if os.path.getsize(f"{self._folder}/{JOURNAL}"):
+            self._boot_by = None
+            return None
+        return f"The pilot's workers did not start in {BOOT_LIMIT:g} s: {launch.last_words(self._folder)}"
 
     def collect(self, *, blame: bool = True) -> Pilot:
         """Once it has ended."""
@@ -84,8 +102,9 @@ class LentPilot:
 
     def stop(self) -> None:
         self._release()
-        self._workspace.serve(15, until=self.has_ended)
-        self._process.kill()
+        self._workspace.serve(10, until=self.has_ended)
+        if not self.has_ended():
+            os.killpg(self._process.pid, signal.SIGKILL)
         self.collect(blame=False)
 
     def _release(self) -> None:

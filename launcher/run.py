@@ -77,7 +77,7 @@ class Run:
         if place and not self._lent and counts[State.READY]:
             self._lent = LentPilot.start(session, self._settings, place, campaign)
         if self._lent:
-            return None
+            return [cause] if (cause := self._lent.hangs()) else None
         if not any(counts[state] for state in UNFINISHED):
             return []
         explanation = session.call(Why(Selection(campaign=campaign), place and place.reach()))

@@ -24,5 +24,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
     import difflib
 
     choices = list(known)
-    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
     return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(choices)}"

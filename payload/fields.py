@@ -151,6 +151,8 @@ class Checker:
         if "url" not in fields:
             raise InputError("each input needs a `url`: the path to copy from")
         url = os.path.normpath(fields["url"])
+        if "*" in os.path.basename(url) and not os.path.lexists(url):
+            raise InputError(f"{url} is a pattern, and inputs cannot be: name each file, or their folder")
         return Input(url, fields.get("name") or _sandbox_name(os.path.basename(url)))
 
     def _inputs(self, value: Any) -> list[Input]:

@@ -97,7 +97,9 @@ def stage_out(sandbox: str, outputs: list[Output], confirm: Callable[[], object]
             if output.url:
                 _deliver(sandbox, output.name, output.url, confirm)
         except OSError as error:
-            cause = error.strerror or error
+            cause = (
+                f"{error.strerror or error}{' (to copy into it, end the url with /)' * (error.errno == errno.EISDIR)}"
+            )
             # An error in mid-copy names both files, and is as likely to be the destination's.
             lost = str(error.filename).startswith(sandbox) and error.filename2 is None
             kind = LostOutputError if lost else StagingError

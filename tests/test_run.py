@@ -7,6 +7,13 @@ from pathlib import Path
 import pytest
 from helpers import gate, until
 
+from gapfit.launcher.place import Place
+from gapfit.launcher.run import Run
+from gapfit.launcher.session import Session
+from gapfit.launcher.settings import Settings
+from gapfit.payload.model import Payload
+from gapfit.workspace.submit import submission
+
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_200_commands_each_run_once_in_a_sandbox_of_their_own(user, workers):
@@ -197,3 +204,13 @@ def test_json_is_alone_on_standard_output_and_a_pipe_can_be_the_file(user):
     assert user.json("run", "-", stdin="echo hi\n")["payloads"]["finished"] == 1
     assert user.json("run", "-", stdin="echo hi\n")["submitted"]["kept"] == 1
     assert Path(user.json("list")[0]["sandbox"]).is_absolute()
+
+
+def test_a_pilot_that_never_starts_ends_the_run_with_its_log(user, monkeypatch):
+    monkeypatch.setattr("gapfit.launcher.place.BOOT_LIMIT", 1)
+    settings = Settings(setup="echo waiting for a node; cat; exit")
+    with Session(user.folder) as session:
+        run = Run(session, settings, Place([1]))
+        run.submit(submission([Payload("true")], "-", "work"))
+        [reason] = run.follow("work", lambda _: None).reasons
+    assert "did not start in 1 s: waiting for a node" in reason

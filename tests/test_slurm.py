@@ -278,3 +278,18 @@ def test_a_run_here_does_not_wait_for_a_batch_pilot_that_nobody_watches(cluster)
     assert "gapfit launcher stop --cancel" in user("run", "work.txt", "--slots", 1, code=1).stderr
     user("launcher", "stop", "--cancel")
     user("run", "work.txt", "--slots", 1)
+
+
+def test_run_under_salloc_uses_every_node(cluster):
+    user = cluster.user
+    user.shell("salloc", "-N", "2", "-t", "5", "gapfit", "run", user.commands(["sleep 0.3"] * 8))
+    assert {row["host"] for row in user.json("list")} == {"n1", "n2"}
+
+
+def test_a_lost_pilot_is_replaced_without_waiting_for_the_next_poll(cluster):
+    user = cluster.user
+    cluster.configure(poll="1h")
+    run = user.background("run", user.commands(["[ $GAPFIT_ATTEMPT = 2 ] || sleep 600"]))
+    user.await_count("running", 1)
+    user.shell("scancel", *cluster.pilots())
+    assert run.wait() == 0

@@ -53,6 +53,7 @@ class Allocation(NamedTuple):
     system: str
     cores: list[int]  # for each node
     end: float | None
+    launcher: list[str]  # if the bundled mpiexec would not do
 
 
 class BatchSystem(Protocol):

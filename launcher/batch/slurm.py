@@ -71,7 +71,9 @@ def allocation() -> Allocation:
     end = _epoch(os.environ.get("SLURM_JOB_END_TIME", ""))  # set from Slurm 23.02 on
     if end is None:
         end = _epoch(_ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%e").strip())
-    return Allocation("slurm", parse_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"]), end)
+    # Under salloc we are on the login node, which the nodes may reach only on srun's own ports.
+    launcher = [] if "SLURMD_NODENAME" in os.environ else ["srun", "--mpi=pmi2"]
+    return Allocation("slurm", parse_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"]), end, launcher)
 
 
 class Slurm:
@@ -102,8 +104,10 @@ class Slurm:
         config = dict(re.findall(r"^(\w+)\s*= (.*)$", _ask("scontrol", "show", "config"), re.MULTILINE))
         tuning = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", config.get("SchedulerParameters", ""))}
         if not (sizes := Counter(settings.cores or node.cores for node in self._nodes())):
-            asks = "`submit_args`, `cores`, `memory` and `gpus`"
-            raise FieldError("system", f"no node of partition {partition['PartitionName']} has what {asks} ask for")
+            asks = [name for name in ("cores", "memory", "gpus", "submit_args") if getattr(settings, name)] or ["queue"]
+            what = " and ".join(f"`{name}`" for name in asks)
+            cure = "`sinfo --format='%c %m %G %f'` shows what they have"
+            raise FieldError(asks[0], f"no node of partition {partition['PartitionName']} satisfies {what}: {cure}")
         longest = _limit(partition.get("MaxTime", ""))
         if settings.backfill:  # Slurm plans no further ahead, so a longer pilot could push a waiting job back
             longest = min(longest or math.inf, tuning.get("bf_window", 1440) * 60)

@@ -11,7 +11,7 @@ from gapfit.payload.environment import outside_job, outside_mpi
 from gapfit.payload.errors import GapfitError
 from gapfit.workspace.process import Process
 
-LOG = "log"
+LOG, EXITED = "log", "exited"
 _MODULE = "gapfit.pilot"
 
 
@@ -40,7 +40,9 @@ def job_script(system: str, settings: Settings, folder: str, nodes: int, **value
     templates = jinja2.Environment(loader=jinja2.PackageLoader("gapfit.templates", ""), trim_blocks=True)
     launcher = settings.mpi_launcher or [bundled_mpiexec(), "-ppn", "1"]
     command = shlex.join([*launcher, "-n", str(nodes), *_pilot(folder)])
-    return templates.get_template(f"{system}.sh.j2").render(values, setup=_setup(settings), command=command) + "\n"
+    values |= {"setup": _setup(settings), "command": command}
+    values["on_exit"] = shlex.quote(f": >{shlex.quote(f'{folder}/{EXITED}')}")
+    return templates.get_template(f"{system}.sh.j2").render(values) + "\n"
 
 
 def _start(argv: list[str], env: dict[bytes, bytes], folder: str, tied: bool) -> subprocess.Popen[bytes]:

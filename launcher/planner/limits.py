@@ -72,5 +72,5 @@ def obstacle(cores: int, time: float, reach: Reach) -> str | None:
         longest = format_duration(reach.seconds)
         return f"needs {format_duration(time)}, but a pilot can give it at most {longest}: lower `time`, or allow more"
     if reach.affordable is not None and time > reach.affordable:
-        return "what is left of the budget pays for no pilot that fits: raise `budget_node_hours`, restart the launcher"
+        return "what is left of the budget pays for no pilot that fits: raise `budget_node_hours` and start anew"
     return None
