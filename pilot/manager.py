@@ -44,6 +44,7 @@ class ProcessManager:
         self._folder = folder
         self._forest = Forest()
         self._seat = records.Seat(0, [])
+        self._cpus: set[int] = set()
         self._free: list[int] = []
         self._origins: dict[int, Origin] = {}
         self._queue: deque[tuple[float, Assignment]] = deque()
@@ -86,6 +87,7 @@ class ProcessManager:
                 origin.env.update({name: os.environb[name] for name in _DEVICES if name in os.environb})
             case records.Seat(slots=slots):
                 self._seat, self._free = order, list(range(len(slots)))
+                self._cpus = {cpu for slot in slots for cpu in slot}
             case records.Recall(ids):
                 self._give_back(set(ids))
             case records.Kill(ids):
@@ -166,10 +168,10 @@ class ProcessManager:
             self._run_setup(key, attempt)
 
     def _advance(self, attempt: Attempt) -> None:
-        cpus = [cpu for slot in attempt.slots for cpu in self._seat.slots[slot]]
+        cpus = {cpu for slot in attempt.slots for cpu in self._seat.slots[slot]}
         try:
             argv, cwd, ours = attempt.next_step()
-            pid = spawn(argv, attempt.environment(cwd), cwd, attempt.sandbox, cpus, ours=ours)
+            pid = spawn(argv, attempt.environment(cwd), cwd, attempt.sandbox, cpus, self._cpus, ours=ours)
         except OSError as error:
             self._not_started(attempt, error)
             return
@@ -234,11 +236,11 @@ class ProcessManager:
     def _run_setup(self, key: SetupKey, attempt: Attempt) -> None:
         self._setups_run += 1
         folder = f"{self._folder}/setups/{self._seat.rank}.{self._setups_run}"
-        origin, cpus = attempt.origin, [cpu for slot in self._seat.slots for cpu in slot]
+        origin, cpus = attempt.origin, self._cpus
         try:
             make_folder(folder)
             env = origin.env | {b"GAPFIT_SANDBOX": folder.encode()}
-            pid = spawn(setups.setup_command(key[1], folder), env, origin.folder, folder, cpus, ours=True)
+            pid = spawn(setups.setup_command(key[1], folder), env, origin.folder, folder, cpus, cpus, ours=True)
         except OSError as error:
             self._not_started(attempt, error)
             return

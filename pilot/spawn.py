@@ -2,14 +2,13 @@
 
 import os
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 Env = dict[bytes, bytes]
 
 # Ignored signals stay ignored across exec, be it Python or `nohup` that ignored them.
 _DEFAULTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-_OWN_CPUS = os.sched_getaffinity(0)
 _OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
 
@@ -20,8 +19,8 @@ def make_folder(path: str) -> None:
         os.makedirs(path)
 
 
-def spawn(argv: Sequence[str], env: Env, cwd: str, logs: str, cpus: Collection[int], *, ours: bool) -> int:
-    """Run `argv` in a new session, with its output in the folder `logs`.
+def spawn(argv: Sequence[str], env: Env, cwd: str, logs: str, cpus: set[int], home: set[int], *, ours: bool) -> int:
+    """Run `argv` in a new session, with its output in the folder `logs`, on `cpus` out of the worker's `home`.
 
     The program is looked for on the PATH in `env`, or on the pilot's if it is one of `ours`.
     """
@@ -37,5 +36,5 @@ def spawn(argv: Sequence[str], env: Env, cwd: str, logs: str, cpus: Collection[i
     try:
         return os.posix_spawnp(argv[0], list(argv), env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
     finally:
-        if cpus:  # or we would wait behind this payload for its CPU, while another stands idle
-            os.sched_setaffinity(0, _OWN_CPUS)
+        if others := home - cpus:  # step off its CPUs, or we would wait behind it while another stands idle
+            os.sched_setaffinity(0, others)
