@@ -87,15 +87,13 @@ def test_drain_lets_running_payloads_finish_and_starts_no_more(busy):
 
 def test_a_running_pilot_is_topped_up_and_urgent_work_goes_first(user):
     user.settings(system="local", cores=1)
-    user("submit", user.commands([gate()] + ["echo plain >> order"] * 5))
+    user("submit", user.commands([f"trap 'exit 0' USR1; touch armed; {gate()}"] + ["echo plain >> order"] * 5))
     user("launcher", "start")
+    until((user.folder / "armed").exists)
     user.await_count("running", 1)
     user("submit", user.commands(["echo urgent >> order"], "urgent.txt"), "--priority", 1)
     until(lambda: user.json("show", 7)["state"] == "assigned")
-    until(lambda: b"urgent" in (user.folder / ".gapfit/pilots/1/inbox").read_bytes())
-    user("signal", "CONT", 1)  # a round trip, by which the pilot has read its inbox
-    user.shell("sleep", 1)
-    user.write("go", "")
+    user("signal", "USR1", 1)  # which follows the urgent payload through the inbox
     user("wait")
     assert user.lines("order")[0] == "urgent"
     assert {row["pilot"] for row in user.json("list")} == {1}
