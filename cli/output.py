@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from gapfit.payload.states import State
-from gapfit.payload.units import format_duration
+from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.records import Gap, PilotState
 from gapfit.workspace.requests import Listed
 
@@ -47,7 +47,7 @@ def label(payload: Listed) -> str:
 
 def gap_text(gap: Gap) -> str:
     length = "with no limit" if gap.seconds is None else f"for {format_duration(gap.seconds)}"
-    return f"{gap.nodes} node{'s' * (gap.nodes != 1)} {length}"
+    return f"{plural(gap.nodes, 'node')} {length}"
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

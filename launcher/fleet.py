@@ -181,8 +181,11 @@ class Fleet(Service):
         for action in actions:
             match action:
                 case Prepare(nodes, cores, seconds) if survey.may_grow and not self.halted:
-                    shape = {"nodes": nodes, "cores": cores, "slots": nodes * cores}
-                    self._pilots.add(Pilot(system=settings.system, seconds=seconds, longest=reach.seconds, **shape))  # type: ignore[arg-type]
+                    pilot = Pilot(
+                        system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds
+                    )
+                    pilot.longest = reach.seconds
+                    self._pilots.add(pilot)
                 case Submit(number, nodes, seconds, reason):
                     log.info("pilot %d: submitting %s", number, reason)
                     self._jobs.submit(store.pilots[number], nodes, seconds)

@@ -35,8 +35,10 @@ class Pool:
             try:
                 self._results.put(partial(then, call()))
             except Exception as error:
-                expected = isinstance(error, GapfitError) and not isinstance(error, DeposedError)
-                self._results.put(partial(then if expected else _reraise, error))  # type: ignore[arg-type]
+                if isinstance(error, GapfitError) and not isinstance(error, DeposedError):
+                    self._results.put(partial(then, error))
+                else:
+                    self._results.put(partial(_reraise, error))
             self._wakeup.set()
 
         self.pending += 1

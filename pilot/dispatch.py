@@ -130,11 +130,12 @@ class Dispatcher:
             self._place_all()
 
     def _lane(self, assignment: Assignment) -> deque[Assignment]:
-        lane = (-assignment.priority, assignment.company > 0, -assignment.cores, -assignment.time, assignment.company)
-        if (queue := self._lanes.get(lane)) is None:  # type: ignore[call-overload]  # a plain tuple is quicker to make
-            queue = self._lanes[Lane(*lane)] = deque()
-            insort(self._order, Lane(*lane))
-        return queue  # type: ignore[no-any-return]
+        company = assignment.company
+        lane = Lane(-assignment.priority, company > 0, -assignment.cores, -assignment.time, company)
+        if lane not in self._lanes:
+            self._lanes[lane] = deque()
+            insort(self._order, lane)
+        return self._lanes[lane]
 
     def _close(self, lane: Lane) -> None:
         del self._lanes[lane]

@@ -27,7 +27,7 @@ CREATE TABLE counts (state, pilot, shape, count, PRIMARY KEY (state, pilot, shap
 CREATE TABLE specs (id INTEGER PRIMARY KEY, campaign, key, origin, spec, UNIQUE (campaign, key));
 CREATE TABLE payloads (
     id INTEGER PRIMARY KEY, state, pilot, shape, stages_in, stages_out,
-    retries, turn, attempt, crashes, company, undelivered, killed, superseded, error
+    retries, turn, attempt, crashes, lone_crashes, company, undelivered, killed, superseded, error
 );
 CREATE INDEX payloads_by_state ON payloads (state, pilot, shape);
 CREATE TABLE attempts (

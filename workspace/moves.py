@@ -10,7 +10,8 @@ def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
     """Give a row a fresh start under this payload's fields. Returns the shape to move it to."""
     row.stages_in = bool(payload.inputs)
     row.stages_out = any(output.url for output in payload.outputs)
-    row.retries, row.crashes, row.company, row.killed, row.error = payload.retries, 0, 0, False, None
+    row.retries, row.killed, row.error = payload.retries, False, None
+    row.crashes = row.lone_crashes = row.company = 0
     return Shape(campaign, payload.priority, payload.cores, coarse(payload.time))
 
 

@@ -47,6 +47,7 @@ class Row(Struct, gc=False):
     turn: int = 0
     attempt: int = 0  # the number of the last one that started
     crashes: int = 0  # pilots that died under it
+    lone_crashes: int = 0  # those that died while it was kept alone
     company: int = 0
     undelivered: bool = False  # it ran well, and only its stage-out failed
     killed: bool = False  # it is cancelled when its pilot lets go of it

@@ -11,8 +11,8 @@ from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, coarse
 from gapfit.workspace.store import Store
 
 # A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
-# with an eighth of the company that it had, and it fails only for a death that it had alone.
-SUSPECT_AFTER, GUILTY_AFTER, THINNING = 2, 4, 8
+# with an eighth of the company that it had, and only the deaths that it then has alone count against it.
+SUSPECT_AFTER, THINNING, GUILTY_AFTER = 2, 8, 3
 LONGER = 1.5  # a payload that ran out of pilot next gets this much more
 
 
@@ -106,10 +106,12 @@ def salvage(store: Store, pilot: Pilot, *, crashed: bool) -> None:
         statement = "UPDATE attempts SET outcome=?, error=? WHERE payload=? AND number=?"
         store.query(statement, Outcome.LOST, "cut short: its pilot was lost", row.id, row.attempt)
         row.crashes += crashed
+        row.lone_crashes += crashed and row.company == len(running) == 1
         if crashed and row.crashes >= SUSPECT_AFTER:
             row.company = max(1, len(running) // THINNING)
     for row in rows:
-        if crashed and running == [row] and row.crashes >= GUILTY_AFTER and not (row.killed or row.superseded):
-            fail(store, row, f"keeps killing its worker: {row.crashes} pilots died under it, the last with it alone")
+        if row.lone_crashes >= GUILTY_AFTER and not (row.killed or row.superseded):
+            deaths = f"{row.crashes} pilots died under it, {row.lone_crashes} of them with nothing else running"
+            fail(store, row, f"keeps killing its worker: {deaths}")
         else:
             release(store, row)
