@@ -81,7 +81,7 @@ def _trial(check: str, root: Path, settings: Settings, place: Place | None, pati
         assert session.owner
         pilot = session.owner.store.pilot(payload.pilot) if payload.pilot else None
     if payload.state == State.FINISHED and pilot:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)  # its job may still have the log open
         yield Finding(
             check, "ok", f"a payload ran on {payload.host}, with {plural(len(pilot.hosts), 'rank')} of {pilot.library}"
         )

@@ -128,7 +128,7 @@ class Fleet(Service):
             self._asking = may_grow or waiting, staged, may_grow
 
     def _suspects_an_end(self, own: list[Pilot]) -> bool:
-        """A job script marks its exit. Only the scheduler knows when the job is over, so ask it early, a few times."""
+        """A job script marks its pilot's death. Only the scheduler knows when the job is over, so ask it early."""
         if self._errors or time.monotonic() < max(self._surveyed_at, self._looked_at) + _HURRIED_POLL:
             return False
         self._looked_at = time.monotonic()
