@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from gapfit.cli import options as o
 from gapfit.cli.failures import tell_failures
-from gapfit.cli.output import counted, emit, plain, tell
+from gapfit.cli.output import counted, emit, exit_code, plain, tell
 from gapfit.cli.progress import progress
 from gapfit.launcher.explain import absence
 from gapfit.launcher.place import choose_place
@@ -78,10 +78,6 @@ def _receipt(counts: Submitted) -> str:
     return f"Campaign {plain(counts.campaign)}: " + ", ".join(f"{n} {part}" for part, n in parts.items() if n) + "."
 
 
-def _exit_code(counts: dict[State, int]) -> int:
-    return int(counts[State.FINISHED] != sum(counts.values()))
-
-
 def run(
     file: File,
     slots: Annotated[
@@ -125,7 +121,7 @@ def run(
             ending = runner.follow(submitted.campaign, lambda overview: show(overview.campaigns[0].payloads))
         counts = ending.overview.campaigns[0].payloads
         tell_failures(session, chosen, counts[State.FAILED])
-    if code := _exit_code(counts):
+    if code := exit_code(counts):
         tell("")
     for reason in ending.reasons:
         tell(plain(reason))
@@ -204,4 +200,4 @@ def wait(
     if counts[State.FAILED]:
         where = ["--dir", folder] * (folder != o.DEFAULT_DIR) + ["--campaign", campaign or ""] * bool(campaign)
         tell(f"To rerun them: {shlex.join(['gapfit', 'retry', *(targets or ()), '--state', 'failed', *where])}")
-    raise Exit(_exit_code(counts))
+    raise Exit(exit_code(counts))

@@ -33,6 +33,10 @@ def counted(counts: Mapping[State, int] | Mapping[PilotState, int]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none"
 
 
+def exit_code(counts: Mapping[State, int]) -> int:
+    return int(counts[State.FINISHED] != sum(counts.values()))
+
+
 def command_text(command: str | list[str]) -> str:
     return plain(command if isinstance(command, str) else shlex.join(command))
 

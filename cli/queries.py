@@ -1,6 +1,8 @@
 """status, list, show, logs and why."""
 
+import io
 import os
+import shutil
 import sys
 import time
 from typing import Annotated, BinaryIO
@@ -146,8 +148,6 @@ def show(
 
 def _copy_from(path: str, offset: int, sink: BinaryIO) -> int:
     """Returns the new offset."""
-    import shutil
-
     if not os.path.exists(path):
         return offset
     with open(path, "rb") as file:
@@ -167,8 +167,6 @@ def logs(
     as_json: o.Json = False,
 ) -> None:
     """A payload's stdout and stderr, each on the same stream."""
-    import io
-
     session, request = _open(folder), Show(o.selection([target], campaign))
     held = {"stdout": io.BytesIO(), "stderr": io.BytesIO()}
     sinks: dict[str, BinaryIO] = dict(held) if as_json else {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from gapfit.cli import options as o
-from gapfit.cli.output import counted, emit, gap_text, plain
+from gapfit.cli.output import counted, emit, exit_code, gap_text, plain
 from gapfit.launcher.batch import detect
 from gapfit.launcher.batch.base import open_batch
 from gapfit.launcher.place import refuse_login_node
@@ -113,7 +113,7 @@ def start(
         counts = session.call(Count(Selection(current=True)))
         reasons = session.call(Why(Selection())).reasons if until_done and counts[State.READY] else []
     _report("ended", None, "\n".join([*map(plain, reasons), f"The launcher has ended: {counted(counts)}."]), as_json)
-    raise Exit(int(until_done and counts[State.FINISHED] != sum(counts.values())))
+    raise Exit(exit_code(counts) if until_done else 0)
 
 
 def stop(

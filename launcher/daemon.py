@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from gapfit.launcher.batch.base import BatchError, open_batch
+from gapfit.launcher.batch.base import BatchError, NoCommandError, open_batch
 from gapfit.launcher.session import Session, interruptions
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError
@@ -29,7 +29,7 @@ def check_settings(settings: Settings) -> None:
         try:
             open_batch(settings).machine()
         except BatchError as error:
-            if str(error).startswith("cannot run"):
+            if isinstance(error, NoCommandError):
                 raise
 
 

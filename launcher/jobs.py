@@ -28,7 +28,6 @@ log = logging.getLogger("gapfit")
 class Jobs:
     def __init__(self, owner: Owner, pilots: Pilots, batch: BatchSystem, system: str) -> None:
         self.pool = Pool(1, owner.wakeup)  # one thread, so that the scheduler sees our commands in order
-        self.lingering = 0  # jobs that are still listed, though their pilots are done
         self._owner = owner
         self._store = owner.store
         self._pilots = pilots
@@ -60,6 +59,11 @@ class Jobs:
     def has_work(self) -> bool:
         return bool(self._due)
 
+    @property
+    def lingering(self) -> int:
+        """Jobs that are still listed, though their pilots are done."""
+        return len(self._strays)
+
     def act(self) -> None:
         for start in self._due:
             start()
@@ -81,7 +85,7 @@ class Jobs:
         strays = {name for name, job in unclaimed.items() if job.state not in (JobState.EXITED, JobState.REMOVED)}
         if stale := sorted(strays & self._strays):
             self._later(partial(self._batch.cancel, stale), lambda _: None)
-        self._strays, self.lingering = strays, len(strays)
+        self._strays = strays
 
     def _listed(self) -> list[Pilot]:
         """The pilots that this batch system should know."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gapfit.launcher.batch import detect
+from gapfit.launcher.batch.local import own_cores
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import InputError
@@ -49,7 +50,7 @@ def choose_place(settings: Settings, slots: int | None, workers: int | None) -> 
             return None
         refuse_login_node(settings, ", or pass --slots N to run on this very host")
     workers = workers or 1
-    return Place([slots or max(1, len(os.sched_getaffinity(0)) // workers)] * workers)
+    return Place([slots or max(1, own_cores() // workers)] * workers)
 
 
 class LentPilot:

@@ -16,7 +16,7 @@ from gapfit.payload.units import plural
 
 MAX_COPIES = 100_000_000
 Row = dict[str, str]
-_PLAIN = re.compile(rf"(?<!\$){shell.PLACEHOLDER}")
+_PLAIN = re.compile(shell.PLACEHOLDER)
 
 
 def _fold(column: str) -> str:
@@ -33,7 +33,7 @@ def placeholders(value: Any) -> set[str]:
 
 
 class Table:
-    """A CSV file. Its header is the first row that names a placeholder, which also settles the delimiter."""
+    """A CSV file. Its header is the row that names the most placeholders, which also settles the delimiter."""
 
     def __init__(self, path: str, wanted: set[str]) -> None:
         self.path = path

@@ -1,6 +1,6 @@
 """A payload as it is stored and run: checked, with absolute paths and times in seconds."""
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 LOGS = ("stdout", "stderr")
 
@@ -33,6 +33,9 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     def content(self) -> tuple[object, ...]:
         """What it computes. The other fields say how to schedule it, and changing them reruns nothing."""
         return self.command, self.env, self.setup, self.wrapper, self.cwd, self.inputs, self.outputs
+
+
+decode_payload = msgpack.Decoder(Payload).decode
 
 
 class Origin(Struct, frozen=True):

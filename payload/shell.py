@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 
 from gapfit.payload.errors import InputError
 
-PLACEHOLDER = r"\{(?P<column>[^{}\n]+)\}"
+PLACEHOLDER = r"(?<!\$)\{(?P<column>[^{}\n]+)\}"
 
 # For each context: what ends it, and how a cell is put into it. Closing the surrounding quotes first also keeps
 # the cell from joining a `$name` before it.
@@ -56,7 +56,7 @@ def _refusal(column: str, place: str) -> InputError:
 
 
 def _refuse_any(code: str, columns: Container[str], place: str) -> None:
-    for found in re.finditer(rf"(?<!\$){PLACEHOLDER}", code):
+    for found in re.finditer(PLACEHOLDER, code):
         if found["column"] in columns:
             raise _refusal(found["column"], place)
 
@@ -81,7 +81,7 @@ def slots(code: str, columns: Container[str]) -> Iterator[Slot]:
         context = stack[-1]
         escape = "(?!)" if context == "'" else r"\\."
         closer = re.escape(_CLOSER[context]) or "(?!)"
-        pattern = rf"{escape}|(?P<close>{closer})|(?P<open>{_OPENERS[context]})|(?<!\$){PLACEHOLDER}"
+        pattern = rf"{escape}|(?P<close>{closer})|(?P<open>{_OPENERS[context]})|{PLACEHOLDER}"
         if not (token := re.compile(pattern, re.DOTALL).search(code, position)):
             return
         position, opener, column = token.end(), token["open"], token["column"]

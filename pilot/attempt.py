@@ -5,15 +5,12 @@ import signal
 import time
 from typing import NamedTuple
 
-import msgspec
-
-from gapfit.payload.model import Origin, Payload, sandbox_path
+from gapfit.payload.model import Origin, decode_payload, sandbox_path
 from gapfit.payload.states import Outcome
 from gapfit.pilot.records import Assignment, Finished
 from gapfit.pilot.spawn import Env
 from gapfit.pilot.trees import Tree
 
-_SPECS = msgspec.msgpack.Decoder(Payload)
 _BASH = ["bash", "--norc", "-o", "pipefail"]  # without --norc, bash reads ~/.bashrc if it was started below sshd
 _LONGEST_ARGUMENT = 32_000  # characters that always fit Linux's 128 KiB
 
@@ -37,7 +34,7 @@ class Attempt:
         self.assignment = assignment
         self.origin = origin
         self.slots = slots
-        self.payload = _SPECS.decode(assignment.spec)
+        self.payload = decode_payload(assignment.spec)
         self.sandbox = sandbox_path(pilot_folder, assignment.id, assignment.attempt)
         self.base = origin.env  # replaced by the exports of its setup
         self.started = time.time()

@@ -2,11 +2,12 @@
 
 import msgspec
 
+from gapfit.payload.model import decode_payload
 from gapfit.payload.states import IN_PILOT, UNSTARTED, State
 from gapfit.workspace import moves
 from gapfit.workspace.requests import Changed, Kill, Retry, Signal
 from gapfit.workspace.selection import Match, resolve, tally
-from gapfit.workspace.store import Order, Store, decode_payload
+from gapfit.workspace.store import Order, Store
 
 
 def _narrow(store: Store, match: Match, states: set[State]) -> tuple[Match, Changed]:
@@ -52,13 +53,14 @@ def retry(store: Store, request: Retry) -> Changed:
         for row in page:
             origin, spec = specs[row.id]
             payload = msgspec.structs.replace(decode_payload(spec), **changes)
-            respecified.append((origin, msgspec.msgpack.encode(payload), row.id))
+            if changes:
+                respecified.append((origin, msgspec.msgpack.encode(payload), row.id))
             shape = moves.adopt(row, payload, store.shapes[row.shape].campaign)
             if row.state in UNSTARTED:
                 store.move(row, row.state, shape=shape)
                 moves.interrupt(store, row)
             else:
                 moves.revive(store, row, shape)
-        store.respecify(respecified if changes else [])
+        store.respecify(respecified)
     moves.clear_failures(store)
     return counts

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gapfit.payload.errors import GapfitError
-from gapfit.workspace.lease import Lease
+from gapfit.workspace.lease import Lease, newest_in
 
 FORMAT = 1
 _FILE, _LOG = "gapfit.db", "gapfit.db-wal"
@@ -82,7 +82,7 @@ def _sync(path: Path) -> None:
 
 def _take_over(stores: Path, lease: Lease) -> Path:
     ours = stores / str(lease.number)
-    last = max((int(name) for name in os.listdir(stores) if name.isdigit()), default=0)
+    last = newest_in(stores)
     lease.confirm()
     if not last:
         ours.mkdir()

@@ -38,7 +38,8 @@ class Holder(Struct, frozen=True):
     role: Role
 
 
-def _newest(folder: Path) -> int:
+def newest_in(folder: Path) -> int:
+    """The highest lease number among a folder's names, or 0."""
     return max((int(name) for name in os.listdir(folder) if name.isdigit()), default=0)
 
 
@@ -76,7 +77,7 @@ class Lease:
     @classmethod
     def claim(cls, folder: Path, role: Role) -> "Lease | Holder | None":
         """The lease if it was to be had, else who has it, if that is known."""
-        if last := _newest(folder):
+        if last := newest_in(folder):
             holder, heartbeat = _read(folder, last)
             if not _is_over(folder, last, holder) and file_clock(folder) - heartbeat < TIMEOUT:
                 return holder
@@ -90,10 +91,10 @@ class Lease:
         finally:
             draft.unlink(missing_ok=True)
         # A claimant that slept may have linked a number that was long since used and pruned.
-        return cls(folder, last + 1, holder) if won and _newest(folder) == last + 1 else None
+        return cls(folder, last + 1, holder) if won and newest_in(folder) == last + 1 else None
 
     def confirm(self) -> None:
-        if (newest := _newest(self._folder)) != self.number:
+        if (newest := newest_in(self._folder)) != self.number:
             successor = _read(self._folder, newest)[0]
             raise DeposedError(f"the workspace was taken over{f' by {successor.process}' if successor else ''}")
 

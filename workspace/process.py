@@ -1,11 +1,13 @@
 """Naming a process so that its death can be proven, whatever happens to its id."""
 
+import functools
 import os
 from pathlib import Path
 
 from msgspec import Struct
 
 
+@functools.cache
 def _machine() -> str:
     """Process ids mean something only within one boot and one PID namespace."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"

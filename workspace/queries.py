@@ -3,7 +3,7 @@
 import msgspec
 
 from gapfit.payload.errors import InputError
-from gapfit.payload.model import Origin
+from gapfit.payload.model import Origin, decode_payload
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.workspace.lease import Holder, Role
 from gapfit.workspace.records import Attempt, PilotState
@@ -19,7 +19,7 @@ from gapfit.workspace.requests import (
     Status,
 )
 from gapfit.workspace.selection import find_campaign, resolve, tally
-from gapfit.workspace.store import AMONG, Store, decode_payload, listing
+from gapfit.workspace.store import AMONG, Store, listing
 
 
 def launcher_status(store: Store, owner: Holder) -> LauncherStatus:
@@ -89,9 +89,7 @@ def show(store: Store, request: Show) -> Detail:
         raise InputError("that is not one payload: give an id or a name from `gapfit list`")
     number = found[0].id
     origin, spec = store.specs([number])[number]
-    folder = msgspec.msgpack.decode(
-        store.query("SELECT body FROM origins WHERE id=?", origin)[0][0], type=Origin
-    ).folder
+    folder = msgspec.msgpack.decode(store.origin(origin), type=Origin).folder
     attempts = [Attempt(*row) for row in store.query("SELECT * FROM attempts WHERE payload=? ORDER BY number", number)]
     history = [(attempt, store.sandbox(attempt.pilot, number, attempt.number)) for attempt in attempts]
     return Detail(found[0], decode_payload(spec), folder, store.rows_by_id([number])[number].retries, history)

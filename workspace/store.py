@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import astuple
 
-from gapfit.payload.model import Payload, sandbox_path
+from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import MOVES, State
 from gapfit.workspace.database import Database
 from gapfit.workspace.records import Attempt, Campaign, Ledger, Pilot, PilotState, Row, Shape
@@ -24,7 +24,6 @@ _INSERT = f"INSERT INTO payloads VALUES ({','.join('?' * len(_COLUMNS))})"
 _RECORD = f"INSERT OR REPLACE INTO attempts VALUES ({','.join('?' * len(Attempt.__struct_fields__))})"
 _STATES = {state.value: state for state in State}
 AMONG = "IN (SELECT value FROM json_each(?))"
-decode_payload = msgspec.msgpack.Decoder(Payload).decode
 
 
 def listing(values: Iterable[int | str]) -> str:
@@ -93,6 +92,10 @@ class Store:
         """The origin and the encoded Payload of each."""
         found = self.query(f"SELECT id, origin, spec FROM specs WHERE id {AMONG}", listing(ids))
         return {number: (origin, spec) for number, origin, spec in found}
+
+    def origin(self, number: int) -> bytes:
+        """An encoded Origin."""
+        return bytes(self.query("SELECT body FROM origins WHERE id=?", number)[0][0])
 
     def count(self, states: Iterable[State], *, pilot: int | None = None, campaign: int | None = None) -> int:
         return sum(

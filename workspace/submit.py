@@ -11,14 +11,14 @@ from collections.abc import Iterable
 import msgspec
 
 from gapfit.payload.environment import current_origin
-from gapfit.payload.model import Payload
+from gapfit.payload.model import Payload, decode_payload
 from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.payload.text import STDIN
 from gapfit.workspace import moves
 from gapfit.workspace.records import Campaign, Row
 from gapfit.workspace.requests import Submit, Submitted
 from gapfit.workspace.selection import name_key
-from gapfit.workspace.store import AMONG, Order, Store, decode_payload, listing
+from gapfit.workspace.store import AMONG, Order, Store, listing
 
 RESERVATION = 30.0
 _BATCH = 2000

@@ -13,6 +13,10 @@ class BatchError(GapfitError):
     """A command failed. It may still have had its effect, and may work later."""
 
 
+class NoCommandError(BatchError):
+    """The scheduler's command could not even be started."""
+
+
 class RefusedError(BatchError):
     """The scheduler said no, and will again."""
 

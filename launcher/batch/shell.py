@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Sequence
 
-from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.base import BatchError, NoCommandError
 
 TIME_LIMIT = 150.0  # sbatch retries for two minutes when the job table is full
 
@@ -17,7 +17,7 @@ def run(argv: Sequence[str], env: dict[bytes, bytes], stdin: str = "", limit: fl
     except subprocess.TimeoutExpired:
         raise BatchError(f"{argv[0]} did not answer in {limit:g} s") from None
     except OSError as error:
-        raise BatchError(f"cannot run {argv[0]}: {error.strerror}") from None
+        raise NoCommandError(f"cannot run {argv[0]}: {error.strerror}") from None
     if done.returncode:
         said = " ".join((done.stderr or done.stdout).split())
         raise BatchError(f"{argv[0]} exited {done.returncode}: {said[-600:]}")

@@ -20,6 +20,7 @@ from gapfit.launcher.planner.model import Machine, Step
 from gapfit.launcher.settings import Settings
 from gapfit.payload.environment import outside_job
 from gapfit.payload.errors import FieldError, suggest
+from gapfit.payload.units import parse_duration
 from gapfit.pilot.grant import parse_cores
 
 NICE = 1_000_000_000  # above any site's priority weights, so that every other job goes first
@@ -55,8 +56,7 @@ def _epoch(text: str) -> float | None:
 
 def _limit(text: str) -> float | None:
     """Slurm's [D-]HH:MM:SS, or UNLIMITED."""
-    clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
-    return clock and sum(int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    return parse_duration(text) if text[:1].isdigit() else None
 
 
 def answers() -> bool:

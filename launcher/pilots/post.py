@@ -9,11 +9,11 @@ from collections import defaultdict
 
 import msgspec
 
-from gapfit.payload.model import Input
+from gapfit.payload.model import Input, decode_payload
 from gapfit.payload.states import State
 from gapfit.pilot import records, spool
 from gapfit.workspace.records import Pilot, Row
-from gapfit.workspace.store import Store, decode_payload
+from gapfit.workspace.store import Store
 
 
 class Post:
@@ -46,8 +46,7 @@ class Post:
             origin, spec = specs[row.id]
             if origin not in defined:
                 defined.add(origin)
-                body = store.query("SELECT body FROM origins WHERE id=?", origin)[0][0]
-                self.send(pilot, records.Define(origin, msgspec.Raw(body)))
+                self.send(pilot, records.Define(origin, msgspec.Raw(store.origin(origin))))
             if staged:
                 spec = msgspec.msgpack.encode(msgspec.structs.replace(decode_payload(spec), inputs=staged))
             _, priority, cores, time, _ = store.shapes[row.shape]

@@ -3,7 +3,7 @@
 import os
 import time
 
-from gapfit.payload.states import Outcome, State
+from gapfit.payload.states import IN_PILOT, Outcome, State
 from gapfit.payload.units import format_duration
 from gapfit.pilot.records import Finished, Returned, Started
 from gapfit.workspace.moves import release
@@ -94,7 +94,7 @@ def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned
 
 def salvage(store: Store, pilot: Pilot, *, crashed: bool) -> None:
     """Take back all that a pilot which has ended still held."""
-    rows = store.held_by(pilot.id, (State.STAGING_IN, State.ASSIGNED, State.RUNNING))
+    rows = store.held_by(pilot.id, IN_PILOT)
     for row in rows:
         # A payload can end its worker before its start is reported, but not before its sandbox is made.
         if row.state == State.ASSIGNED and os.path.isdir(store.sandbox(pilot.id, row.id, row.attempt + 1)):

@@ -6,13 +6,12 @@ from gapfit.launcher.pilots import results
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.threads import Pool
 from gapfit.payload.errors import GapfitError
-from gapfit.payload.model import Input, Payload
+from gapfit.payload.model import Input, Payload, decode_payload
 from gapfit.payload.states import State
 from gapfit.stagers import LostOutputError
 from gapfit.workspace.moves import release
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.records import Row
-from gapfit.workspace.store import decode_payload
 
 THREADS = 4  # in each direction, so that a slow stage-out holds up no stage-in
 IN_FLIGHT = 256
