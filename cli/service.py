@@ -8,8 +8,7 @@ from typer import Exit, Option
 
 from gapfit.cli import options as o
 from gapfit.cli.output import counted, emit, exit_code, gap_text, plain
-from gapfit.launcher.batch import detect
-from gapfit.launcher.batch.base import open_batch
+from gapfit.launcher.batch import systems
 from gapfit.launcher.place import refuse_login_node
 from gapfit.launcher.planner.limits import staircase
 from gapfit.launcher.session import Session
@@ -73,9 +72,10 @@ def doctor(
 def gaps(folder: o.Dir = o.DEFAULT_DIR, config: o.Config = None, as_json: o.Json = False) -> None:
     """The free gaps now: how many nodes are free for how long."""
     if (settings := load_settings(config)).path is None:
-        settings = Settings(system=detect.scheduler() or "local")
+        settings = Settings(system=systems.scheduler() or "local")
     with located(settings.path):
-        found = staircase(open_batch(settings).steps(Session(folder).call(Status()).pilot_prefix), time.time())
+        view = systems.open_batch(settings).view(Session(folder).call(Status()).pilot_prefix)
+    found = staircase(view.steps, time.time())
     emit(found) if as_json else print("\n".join(map(gap_text, found)) or "No node is free.")
 
 

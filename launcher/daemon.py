@@ -7,7 +7,8 @@ import subprocess
 import sys
 import time
 
-from gapfit.launcher.batch.base import BatchError, NoCommandError, open_batch
+from gapfit.launcher.batch.base import BatchError, NoCommandError
+from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.session import Session, interruptions
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError

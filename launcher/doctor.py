@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gapfit.launcher.batch.base import open_batch
+from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.place import Place, refuse_login_node
 from gapfit.launcher.planner.limits import Limits
 from gapfit.launcher.run import Run

@@ -14,7 +14,7 @@ from gapfit.launcher.jobs import Jobs
 from gapfit.launcher.pilots.launch import EXITED
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.planner.limits import Limits, staircase
-from gapfit.launcher.planner.model import Cancel, Held, Machine, Phase, Prepare, Snapshot, Step, Submit
+from gapfit.launcher.planner.model import Cancel, Held, Machine, Phase, Prepare, Snapshot, Step, Submit, View
 from gapfit.launcher.planner.plan import plan
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import GapfitError, InputError
@@ -143,7 +143,7 @@ class Fleet(Service):
         prefix = self._store.pilot_name("")
         # Jobs first: a pilot that starts in between then hides free nodes, and never shows busy ones as free.
         jobs = self._batch.jobs(prefix)
-        steps = None if not wants_steps else self._batch.steps(prefix) if self._settings.backfill else []
+        steps = None if not wants_steps else self._batch.view(prefix).steps if self._settings.backfill else []
         return Survey(self._machine[0], jobs, steps, staged, may_grow)
 
     def _surveyed(self, result: Survey | GapfitError) -> None:
@@ -176,8 +176,10 @@ class Fleet(Service):
         pilots += [Held(0, Phase.LEAVING, 0, 0, 0.0)] * self._jobs.lingering
         leaving = sum(pilot.state == PilotState.STAGING_OUT for pilot in store.pilots.values())
         demand, budget = snapshot.demand(store, reach), snapshot.budget(store, settings)
-        actions, notes = plan(Snapshot(now, settings, survey.machine, survey.steps, demand, pilots, leaving, budget))
-        record.notes = notes + survey.machine.warnings
+        actions, notes, _ = plan(
+            Snapshot(now, settings, survey.machine, View(survey.steps), demand, pilots, leaving, budget)
+        )
+        record.notes = [note.text for note in notes] + survey.machine.warnings
         for action in actions:
             match action:
                 case Prepare(nodes, cores, seconds) if survey.may_grow and not self.halted:

@@ -82,7 +82,7 @@ class Jobs:
                     del self._misses[pilot.id]
                     self._end(pilot, pilot.note if pilot.job is None else None, "the scheduler no longer lists it")
         # A job is still listed for a moment after its pilot's last word. One that stays is hung, or came late.
-        strays = {name for name, job in unclaimed.items() if job.state not in (JobState.EXITED, JobState.REMOVED)}
+        strays = {name for name, job in unclaimed.items() if not job.state.ended}
         if stale := sorted(strays & self._strays):
             self._later(partial(self._batch.cancel, stale), lambda _: None)
         self._strays = strays
@@ -107,7 +107,7 @@ class Jobs:
     def _follow(self, pilot: Pilot, job: Job) -> None:
         before = pilot.job, pilot.state, pilot.note, pilot.started
         pilot.job, pilot.started = job.id, job.start or pilot.started
-        if job.state in (JobState.EXITED, JobState.REMOVED):
+        if job.state.ended:
             note = f"its job ended{f' as {job.reason}' if job.reason else ''}"
             self._end(pilot, None, note, crashed=job.state == JobState.EXITED, at=job.end)
             return

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gapfit.launcher.batch import detect
+from gapfit.launcher.batch import systems
 from gapfit.launcher.batch.local import own_cores
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.settings import Settings
@@ -37,14 +37,14 @@ class Place(NamedTuple):
 
 
 def refuse_login_node(settings: Settings, otherwise: str = "") -> None:
-    if settings.path is None and (system := detect.scheduler()):
+    if settings.path is None and (system := systems.scheduler()):
         raise InputError(f"this looks like a login node, since {system} answers: run `gapfit init` first{otherwise}")
 
 
 def choose_place(settings: Settings, slots: int | None, workers: int | None) -> Place | None:
     """None stands for the configured batch system."""
     if not (slots or workers):
-        if allocation := detect.allocation():
+        if allocation := systems.allocation():
             return Place(allocation.cores, allocation.system, allocation.end, allocation.launcher)
         if settings.path:
             return None

@@ -39,7 +39,7 @@ class Session(Workspace):
         owner.services.append(pilots)
         owner.handlers[Why] = partial(why, owner, pilots)
         if role >= Role.BATCH_RUN:
-            from gapfit.launcher.batch.base import open_batch
+            from gapfit.launcher.batch.systems import open_batch
             from gapfit.launcher.fleet import Fleet
 
             settings = self.settings or (msgspec.json.decode(last.settings, type=Settings) if last else Settings())

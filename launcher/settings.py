@@ -9,13 +9,20 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gapfit.launcher.batch import systems
 from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError, suggest
 from gapfit.payload.text import Toml, at
-from gapfit.payload.units import parse_size
+from gapfit.payload.units import parse_duration, parse_size
 
 DEFAULT_FILE = "gapfit.toml"
-SYSTEMS = ("local", "slurm")
+
+
+class Cap(Struct, frozen=True):
+    """A site's wall-time cap on the jobs of up to this many nodes."""
+
+    max_nodes: int
+    max_time: float
 
 
 class Settings(Struct, frozen=True):
@@ -27,14 +34,18 @@ class Settings(Struct, frozen=True):
     submit_args: list[str] = []
     budget_node_hours: float | None = None  # None: unlimited
     mode: str = "backfill"
+    yields: bool = msgspec.field(default=True, name="yield")
+    yield_grace: float = 10.0
     poll: float = 30.0
     max_pilots: int = 20
-    max_queued: int = 4
+    max_queued: int | None = None  # None: a few pilots, whatever else the user has queued
+    max_submissions: int = 120  # an hour
     max_staging_out: int = 4
     min_nodes: int = 1
     max_nodes: int = 300
     min_time: float = 300.0
     max_time: float = 12 * 3600.0
+    limits: list[Cap] = []  # narrowest first
     start_timeout: float = 300.0
     cores: int | None = None
     memory: int | None = None
@@ -58,6 +69,25 @@ def _choice(*options: str) -> Callable[[Any], str]:
     return check
 
 
+def _system(value: Any) -> str:
+    word = fields.text(value).strip().lower()
+    return word if systems.is_built_in(word) else _choice(*systems.names())(value)
+
+
+def _switch(value: Any) -> bool:
+    return _choice("true", "false")(value) == "true"
+
+
+def _caps(value: Any) -> list[Cap]:
+    caps = []
+    for entry in value if isinstance(value, list) else [value]:
+        checked = fields.check_fields(fields.table(entry), {"max_nodes": fields.whole(1), "max_time": fields.duration})
+        if len(checked) < 2:
+            raise InputError('each needs both fields, like { max_nodes = 91, max_time = "2h" }')
+        caps.append(Cap(**checked))
+    return sorted(caps, key=lambda cap: (cap.max_nodes, cap.max_time))
+
+
 def _budget(value: Any) -> float | None:
     if str(value).lower() == "unlimited":
         return None
@@ -68,7 +98,10 @@ def _budget(value: Any) -> float | None:
 
 
 _CHECKS: dict[str, fields.Check] = {
-    "system": _choice(*SYSTEMS),
+    "system": _system,
+    "yield": _switch,
+    "yield_grace": parse_duration,
+    "limits": _caps,
     "mode": _choice("backfill", "queue"),
     "budget_node_hours": _budget,
     "memory": parse_size,
@@ -76,7 +109,7 @@ _CHECKS: dict[str, fields.Check] = {
     **dict.fromkeys(("queue", "account", "mpi_library"), fields.filled),
     **dict.fromkeys(("submit_args", "mpi_launcher"), fields.words),
     **dict.fromkeys(("poll", "min_time", "max_time", "start_timeout"), fields.duration),
-    **dict.fromkeys(("max_pilots", "max_queued", "max_staging_out"), fields.whole(1)),
+    **dict.fromkeys(("max_pilots", "max_queued", "max_staging_out", "max_submissions"), fields.whole(1)),
     **dict.fromkeys(("min_nodes", "max_nodes", "cores", "gpus"), fields.whole(1)),
 }
 
@@ -93,15 +126,10 @@ def located(path: str | None) -> Iterator[None]:
         raise at(path, document.line_of(error.field, document.line_of("batch")), error) from None
 
 
-def _scheduler() -> str | None:
-    from gapfit.launcher.batch import detect  # which imports this module
-
-    return detect.scheduler()
-
-
 def _build(table: dict[str, Any], path: str) -> Settings:
-    settings = Settings(**fields.check_fields(table, _CHECKS, "setting"), path=path)
-    if "system" not in table and (system := _scheduler()):  # or payloads would run on a login node
+    checked = fields.check_fields(table, _CHECKS, "setting")
+    settings = Settings(yields=checked.pop("yield", True), **checked, path=path)
+    if "system" not in table and (system := systems.scheduler()):  # or payloads would run on a login node
         raise FieldError("batch", f'{system} answers here, so say under [batch]: system = "{system}", or "local"')
     if settings.system != "local" and "budget_node_hours" not in table:
         cure = 'add it under [batch], as a number or "unlimited"'

@@ -2,8 +2,7 @@
 
 import json
 
-from gapfit.launcher.batch import detect
-from gapfit.launcher.batch.base import open_batch
+from gapfit.launcher.batch import systems
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import InputError
 
@@ -52,8 +51,8 @@ cores = {cores:<24}# of each node, and so the most for one payload; leave it out
 
 def write_settings(path: str, *, queue: str | None, overwrite: bool) -> str:
     """Returns the batch system that was found."""
-    system = detect.scheduler() or "local"
-    machine = open_batch(Settings(system=system, queue=queue)).machine()
+    system = systems.scheduler() or "local"
+    machine = systems.open_batch(Settings(system=system, queue=queue)).machine()
     cores = min(size.cores for size in machine.sizes)
     if system == "local":
         text = _LOCAL.format(cores=cores)

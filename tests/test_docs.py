@@ -65,7 +65,7 @@ def test_the_reference_names_every_command_option_field_and_setting():
     expected = {
         "commands": set(words(typer.main.get_command(app))),
         "payloads": set(Payload.__struct_fields__),
-        "settings": set(Settings.__struct_fields__) - {"path"},
+        "settings": set(Settings.__struct_encode_fields__) - {"path"},
     }
     for page, names in expected.items():
         code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / f"docs/{page}.md").read_text()))

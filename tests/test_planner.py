@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gapfit.launcher.planner.limits import Limits, obstacle, staircase, usable
-from gapfit.launcher.planner.model import Cancel, Demand, Held, Machine, Phase, Prepare, Snapshot, Step, Submit
+from gapfit.launcher.planner.model import Cancel, Demand, Held, Machine, Phase, Prepare, Snapshot, Step, Submit, View
 from gapfit.launcher.planner.plan import plan
 from gapfit.launcher.settings import Settings
 from gapfit.workspace.records import Gap
@@ -17,7 +17,7 @@ PLENTY = [Demand(1000, 1, 0, 1)]
 
 
 def decide(steps=SCENE, demand=PLENTY, pilots=(), staging_out=0, budget=None, **settings):
-    return plan(Snapshot(NOW, Settings(**settings), MACHINE, steps, demand, list(pilots), staging_out, budget))
+    return plan(Snapshot(NOW, Settings(**settings), MACHINE, View(steps), demand, list(pilots), staging_out, budget))
 
 
 def shapes(outcome):
@@ -35,20 +35,20 @@ def test_the_staircase_is_filled_longest_first_and_clear_of_the_schedulers_round
 def test_a_gap_below_min_time_is_left_and_said():
     outcome = decide()
     assert shapes(outcome) == [(1, 43200), (2, 540)]
-    assert "`min_time` is 5m" in outcome.notes[0]
+    assert "`min_time` is 5m" in outcome.notes[0].text
 
 
 def test_no_more_nodes_are_taken_than_the_demand_fills():
     assert shapes(decide([Step(8, 4)], [Demand(5, 1, 0, 1)])) == [(2, 43200)]
     assert shapes(decide([Step(8, 4)], [Demand(3, 3, 0, 1)])) == [(3, 43200)]
     assert shapes(decide([Step(8, 4)], [Demand(200, 1, 0, 0.01)])) == [(1, 43200)]
-    assert decide(demand=[]) == ([], [])
+    assert decide(demand=[]) == ([], [], {})
 
 
 def test_a_gap_gets_only_payloads_that_fit_it():
     outcome = decide(demand=[Demand(100, 1, 3600, 1)])
     assert shapes(outcome) == [(1, 43200)]
-    assert "fits no free gap" in outcome.notes[0]
+    assert "fits no free gap" in outcome.notes[0].text
 
 
 def test_free_cores_of_a_running_pilot_count_against_demand():
@@ -62,7 +62,7 @@ def test_free_cores_of_a_running_pilot_count_against_demand():
 def test_each_limit_holds_and_is_named(limit):
     outcome = decide(pilots=[Held(1, Phase.QUEUED, 1, 4, 43200)], staging_out=1, **{limit: 1})
     assert not outcome.actions
-    assert f"`{limit}`" in outcome.notes[0]
+    assert f"`{limit}`" in outcome.notes[0].text
 
 
 def test_a_pilot_that_is_staging_out_does_not_hold_up_the_next():
@@ -94,7 +94,7 @@ def test_queue_mode_needs_no_gap():
 def test_a_small_budget_is_shared_over_the_free_nodes():
     assert shapes(decide([Step(8, 4)], budget=8)) == [(4, 3600), (4, 3600)]
     assert shapes(decide([Step(8, 4)], [Demand(100, 1, 7000, 1)], budget=8)) == [(4, 7080)]
-    assert "budget" in decide(budget=0.05).notes[0]
+    assert "budget" in decide(budget=0.05).notes[0].text
 
 
 def test_what_can_never_fit_is_named():

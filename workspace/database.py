@@ -34,6 +34,7 @@ CREATE TABLE attempts (
     payload, number, pilot, host, rank, started, outcome, wall_seconds, cpu_seconds, peak_memory_bytes,
     exit_code, error, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
+CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;
 CREATE TABLE outbox (pilot, offset, frame);
 CREATE TABLE replies (request TEXT PRIMARY KEY, time, reply);
 """

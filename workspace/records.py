@@ -113,6 +113,7 @@ class Pilot(Struct, kw_only=True):
     journal_offset: int = 0
     draining: bool = False
     cancelled: float | None = None  # when we decided to end it
+    given_back: bool = False  # that was for a waiting job, or the scheduler preempted it
     late: bool = False  # it took longer to start than was allowed for
     worked: bool = False
     note: str | None = None  # why it waits, or why it ended
@@ -137,6 +138,16 @@ class Gap(Struct, frozen=True):
 
     nodes: int
     seconds: int | None
+
+
+class Sample(NamedTuple):
+    """The nodes that pilots may use, from this moment until the next sample."""
+
+    time: float
+    others: int  # busy with other jobs, or down
+    pilots: int
+    idle: int
+    cause: str  # why the idle ones are left so
 
 
 class Reach(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """What the launcher needs of a batch system."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from gapfit.launcher.planner.model import Machine, Step
+from gapfit.launcher.planner.model import Machine, View
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import GapfitError
 
@@ -29,8 +30,14 @@ class JobState(Enum):
     QUEUED = auto()
     UNRUNNABLE = auto()  # queued, for something that the queue can never give
     RUNNING = auto()
+    SUSPENDED = auto()  # for another job
     EXITED = auto()  # by itself, or with its node
     REMOVED = auto()  # by the scheduler or by someone
+    PREEMPTED = auto()  # ended for another job
+
+    @property
+    def ended(self) -> bool:
+        return self in (JobState.EXITED, JobState.REMOVED, JobState.PREEMPTED)
 
 
 class Job(NamedTuple):
@@ -49,6 +56,7 @@ class Order(NamedTuple):
     nodes: int
     cores: int
     seconds: float
+    least: float | None = None  # if set, the scheduler may give it as few as `min_nodes`, and as few seconds as this
 
 
 class Allocation(NamedTuple):
@@ -60,31 +68,45 @@ class Allocation(NamedTuple):
     launcher: list[str]  # if the bundled mpiexec would not do
 
 
-class BatchSystem(Protocol):
-    interval: float  # the least time between two rounds of questions
+class BatchSystem(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
 
+    @property
+    def interval(self) -> float:
+        """The least time between two rounds of questions."""
+        return self.settings.poll
+
+    @staticmethod
+    def answers() -> bool:
+        """Whether it is this host's batch system, even if it is down for now."""
+        return False
+
+    @staticmethod
+    def allocation() -> Allocation | None:
+        """Its job that this process runs inside."""
+        return None
+
+    @abstractmethod
     def machine(self) -> Machine:
         """What seldom changes. Raises FieldError if the settings name what is not there."""
 
-    def steps(self, prefix: str) -> list[Step]:
-        """The nodes that are free now. Waiting jobs whose names have our prefix hold none."""
+    @abstractmethod
+    def view(self, prefix: str, *, queue: bool = False) -> View:
+        """The free nodes and, if asked for, the queue. A pilot's job is named by the prefix and the pilot's id."""
 
+    @abstractmethod
     def jobs(self, prefix: str) -> dict[str, Job]:
         """Our jobs, by name. One that has ended may be left out."""
 
+    @abstractmethod
     def submit(self, order: Order) -> str:
         """Returns the job's id."""
 
+    @abstractmethod
     def cancel(self, names: Sequence[str]) -> None:
         """By name, since ids are reused. An unknown name is no error."""
 
-
-def open_batch(settings: Settings, *, tied: bool = False) -> BatchSystem:
-    """With `tied`, pilots on this host end when this process does."""
-    if settings.system == "slurm":
-        from gapfit.launcher.batch.slurm import Slurm
-
-        return Slurm(settings)
-    from gapfit.launcher.batch.local import Local
-
-    return Local(settings, tied=tied)
+    def trim(self, name: str, seconds: float) -> None:
+        """Lower a running job's time limit, which counts from its start. Only asked if `Machine.trims`."""
+        raise RefusedError(f"{self.settings.system} cannot lower a running job's time limit")

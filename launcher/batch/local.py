@@ -5,9 +5,9 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from gapfit.launcher.batch.base import Job, JobState, Order
+from gapfit.launcher.batch.base import BatchSystem, Job, JobState, Order
 from gapfit.launcher.pilots import launch
-from gapfit.launcher.planner.model import Machine, Step
+from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
 
 
@@ -15,19 +15,22 @@ def own_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class Local:
+class Local(BatchSystem):
     def __init__(self, settings: Settings, *, tied: bool) -> None:
-        self.interval = min(settings.poll, 0.25)
-        self._settings = settings
+        super().__init__(settings)
         self._tied = tied
         self._cores = settings.cores or own_cores()
         self._pilots: dict[str, tuple[subprocess.Popen[bytes], str]] = {}
 
+    @property
+    def interval(self) -> float:
+        return min(self.settings.poll, 0.25)
+
     def machine(self) -> Machine:
         return Machine([Step(1, self._cores)], max_pilots=1)
 
-    def steps(self, prefix: str) -> list[Step]:
-        return [Step(1, self._cores)]
+    def view(self, prefix: str, *, queue: bool = False) -> View:
+        return View([Step(1, self._cores)])
 
     def jobs(self, prefix: str) -> dict[str, Job]:
         jobs = {}
@@ -39,9 +42,7 @@ class Local:
         return jobs
 
     def submit(self, order: Order) -> str:
-        process = launch.start_here(
-            self._settings, order.folder, [order.cores], time.time() + order.seconds, self._tied
-        )
+        process = launch.start_here(self.settings, order.folder, [order.cores], time.time() + order.seconds, self._tied)
         self._pilots[order.name] = process, order.folder
         return str(process.pid)
 

@@ -13,10 +13,19 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gapfit.launcher.batch import shell
-from gapfit.launcher.batch.base import Allocation, BatchError, Job, JobState, Order, QueueFullError, RefusedError
+from gapfit.launcher.batch.base import (
+    Allocation,
+    BatchError,
+    BatchSystem,
+    Job,
+    JobState,
+    Order,
+    QueueFullError,
+    RefusedError,
+)
 from gapfit.launcher.batch.slurm_nodes import SINFO_FORMAT, Node, Wishes, expand, parse_nodes
 from gapfit.launcher.pilots import launch
-from gapfit.launcher.planner.model import Machine, Step
+from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
 from gapfit.payload.environment import outside_job
 from gapfit.payload.errors import FieldError, suggest
@@ -59,28 +68,29 @@ def _limit(text: str) -> float | None:
     return parse_duration(text) if text[:1].isdigit() else None
 
 
-def answers() -> bool:
-    try:
-        _ask("sinfo", "--noheader", "--summarize", limit=30)
-    except BatchError as error:
-        return bool(re.search("Unable to contact|timed out|did not answer", str(error)))  # there, but down
-    return True
-
-
-def allocation() -> Allocation:
-    end = _epoch(os.environ.get("SLURM_JOB_END_TIME", ""))  # set from Slurm 23.02 on
-    if end is None:
-        end = _epoch(_ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%e").strip())
-    # Under salloc we are on the login node, which the nodes may reach only on srun's own ports.
-    launcher = [] if "SLURMD_NODENAME" in os.environ else ["srun", "--mpi=pmi2"]
-    return Allocation("slurm", parse_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"]), end, launcher)
-
-
-class Slurm:
+class Slurm(BatchSystem):
     def __init__(self, settings: Settings) -> None:
-        self.interval = settings.poll
-        self._settings = settings
+        super().__init__(settings)
         self._wishes = Wishes(settings)
+
+    @staticmethod
+    def answers() -> bool:
+        try:
+            _ask("sinfo", "--noheader", "--summarize", limit=30)
+        except BatchError as error:
+            return bool(re.search("Unable to contact|timed out|did not answer", str(error)))  # there, but down
+        return True
+
+    @staticmethod
+    def allocation() -> Allocation | None:
+        if "SLURM_JOB_CPUS_PER_NODE" not in os.environ:
+            return None
+        end = _epoch(os.environ.get("SLURM_JOB_END_TIME", ""))  # set from Slurm 23.02 on
+        if end is None:
+            end = _epoch(_ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%e").strip())
+        # Under salloc we are on the login node, which the nodes may reach only on srun's own ports.
+        launcher = [] if "SLURMD_NODENAME" in os.environ else ["srun", "--mpi=pmi2"]
+        return Allocation("slurm", parse_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"]), end, launcher)
 
     @cached_property
     def _partition(self) -> dict[str, str]:
@@ -100,7 +110,7 @@ class Slurm:
 
     def machine(self) -> Machine:
         vars(self).pop("_partition", None)
-        partition, settings = self._partition, self._settings
+        partition, settings = self._partition, self.settings
         config = dict(re.findall(r"^(\w+)\s*= (.*)$", _ask("scontrol", "show", "config"), re.MULTILINE))
         tuning = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", config.get("SchedulerParameters", ""))}
         if not (sizes := Counter(settings.cores or node.cores for node in self._nodes())):
@@ -134,8 +144,11 @@ class Slurm:
             warnings.append("this site does not backfill, so pilots start only when no other job waits")
         return warnings
 
-    def steps(self, prefix: str) -> list[Step]:
-        share = self._settings.cores
+    def view(self, prefix: str, *, queue: bool = False) -> View:
+        return View(self._steps(prefix))
+
+    def _steps(self, prefix: str) -> list[Step]:
+        share = self.settings.cores
         free = {
             node.name: share or node.cores
             for node in self._nodes()
@@ -182,7 +195,7 @@ class Slurm:
         return jobs
 
     def submit(self, order: Order) -> str:
-        settings = self._settings
+        settings = self.settings
         options = {"partition": self._partition["PartitionName"], "account": settings.account}
         options |= {"nice": str(NICE) if settings.backfill else None, "export": "ALL"}
         options |= {"mem": f"{math.ceil(settings.memory / 2**20)}M" if settings.memory else None}

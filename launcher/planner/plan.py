@@ -8,7 +8,7 @@ import math
 from copy import copy
 
 from gapfit.launcher.planner.limits import Limits, usable
-from gapfit.launcher.planner.model import Cancel, Demand, Held, Phase, Plan, Prepare, Snapshot, Step, Submit
+from gapfit.launcher.planner.model import Cancel, Demand, Held, Note, Phase, Plan, Prepare, Snapshot, Step, Submit
 from gapfit.payload.units import format_duration, plural
 
 USUAL_NODES = 4  # pilots are kept small, since losing a rank loses them whole, but not cut finer than this
@@ -50,9 +50,9 @@ class _Planner:
         self.limits = Limits(snapshot.settings, snapshot.machine)
         self.pool = _Pool(snapshot.demand)
         self.budget = math.inf if snapshot.budget is None else snapshot.budget * 3600
-        steps = snapshot.steps if self.settings.backfill else snapshot.machine.sizes
+        steps = snapshot.view.steps if self.settings.backfill else snapshot.machine.sizes
         self.steps = sorted(map(copy, steps), key=lambda step: (-(step.until or math.inf), step.cores))
-        self.plan = Plan([], [])
+        self.plan = Plan([], [], {})
         self.waiting = 0
 
     def window(self, step: Step) -> float:
@@ -109,7 +109,7 @@ class _Planner:
         settings = self.settings
         if live >= self.limits.max_pilots:
             return f"{plural(live, 'pilot')} alive, which is as many as are allowed (`max_pilots`)"
-        if self.waiting >= settings.max_queued:
+        if self.waiting >= (settings.max_queued or 4):
             return f"{plural(self.waiting, 'pilot')} waiting to start, which is `max_queued`"
         if self.snapshot.staging_out >= settings.max_staging_out:
             return f"{plural(self.snapshot.staging_out, 'pilot')} staging out, which is `max_staging_out`"
@@ -145,8 +145,8 @@ class _Planner:
         return Prepare(nodes, cores, seconds, _shape(nodes, seconds))
 
     def note(self, text: str) -> None:
-        if text not in self.plan.notes:
-            self.plan.notes.append(text)
+        if Note(text, text) not in self.plan.notes:
+            self.plan.notes.append(Note(text, text))
 
     def explain_gaps(self) -> None:
         free = [step for step in self.steps if step.nodes]

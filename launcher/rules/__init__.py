@@ -1,0 +1,1 @@
+"""A site's rules, for its submit filter and for every launcher on it."""

@@ -1,0 +1,1 @@
+"""Replays a scheduler's log with the launcher's own planner."""
