@@ -15,6 +15,11 @@ class Output(Struct, frozen=True, omit_defaults=True):
     url: str | None = None  # None: it stays there
 
 
+class Checkpoint(Struct, frozen=True):
+    signal: int
+    grace: float
+
+
 class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     command: str | list[str]
     name: str | None = None
@@ -29,6 +34,7 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     timeout: float | None = None
     retries: int = 0
     priority: int = 0
+    checkpoint: Checkpoint | None = None
 
     def content(self) -> tuple[object, ...]:
         """What it computes. The other fields say how to schedule it, and changing them reruns nothing."""

@@ -3,7 +3,7 @@
 Payloads go by priority, then widest and longest first. Free cores are filled evenly. A worker that finishes
 payloads quickly also gets about as many in advance as it finished in the last moment, so that it never waits
 for rank 0. If the first payload fits nowhere, one worker is kept for it, and others may use only the cores of that
-worker which it will not need.
+worker which it will not need. A checkpoint payload is told to save its grace before the deadline.
 """
 
 import math
@@ -55,10 +55,13 @@ class Dispatcher:
         self._placed: dict[int, tuple[Worker, Assignment]] = {}
         self._suspects: dict[int, int] = {}  # the company of those placed payloads that have one
         self._unwanted: set[int] = set()
+        self._graces: dict[int, float] = {}  # of the placed checkpoint payloads that were not yet told to save
+        self._longest_grace = 0.0  # at least that of any of those
         self._origins: dict[int, records.Define] = {}
         self._kept: Worker | None = None
         self._overtakers: dict[int, int] = {}  # the cores of what was put on that worker since
-        self._draining = self._stopped = False
+        self._draining = False
+        self._stop: records.Stop | None = None
 
     @property
     def idle(self) -> bool:
@@ -86,10 +89,23 @@ class Dispatcher:
             case records.Drain() if not self._draining:
                 self._draining = True
                 self.obey(records.Recall(list(self._placed)))
-            case records.Stop() if not self._stopped:
-                self._draining = self._stopped = True
+            case records.Stop() if self._stop is None:
+                self._draining, self._stop = True, order
                 for worker in self._workers:
                     self.orders[worker.rank].append(order)
+            case records.Stop() if self._stop and order.grace < self._stop.grace:
+                self._stop = order
+                for rank in {worker.rank for worker, assignment in self._placed.values() if assignment.grace}:
+                    self.orders[rank].append(order)
+
+    def shorten(self, deadline: float) -> None:
+        self._deadline = min(self._deadline, deadline)
+
+    def orphan(self) -> None:
+        """Nobody would give its nodes back now, so it lets go of them as soon as it can without losing work."""
+        self.events.append(records.Orphaned())
+        self.obey(records.Drain())
+        self._save(list(self._graces), expired=False)
 
     def hear(self, rank: int, report: Report, now: float) -> None:
         worker = self._workers[rank]
@@ -119,7 +135,10 @@ class Dispatcher:
     def advance(self, now: float, *, hold: bool = False) -> None:
         """Return what can no longer run here, and place what can, unless told to hold it."""
         if now >= self._deadline:
-            self.obey(records.Stop(expired=True))
+            self.obey(records.Stop(expired=True, grace=0.0))
+        elif now + self._longest_grace >= self._deadline:
+            self._save([n for n, grace in self._graces.items() if now + grace >= self._deadline], expired=True)
+            self._longest_grace = max(self._graces.values(), default=0.0)
         for lane in self._order[:]:
             if self._draining or now - lane.minus_time > self._deadline or -lane.minus_cores > self._widest:
                 self.events += [Returned(assignment.id, assignment.turn) for assignment in self._lanes[lane]]
@@ -128,6 +147,13 @@ class Dispatcher:
             self.obey(records.Stop())
         if self._order and self._hungry and not hold:
             self._place_all()
+
+    def _save(self, ids: list[int], *, expired: bool) -> None:
+        for rank, placed in self._by_rank(ids):
+            self.orders[rank].append(records.Save(placed, expired))
+        for number in ids:
+            self._unwanted.add(number)
+            del self._graces[number]
 
     def _lane(self, assignment: Assignment) -> deque[Assignment]:
         company = assignment.company
@@ -160,6 +186,7 @@ class Dispatcher:
         worker.load -= assignment.cores
         self._suspects.pop(number, None)
         self._overtakers.pop(number, None)
+        self._graces.pop(number, None)
         self._unwanted.discard(number)
         return assignment
 
@@ -214,6 +241,9 @@ class Dispatcher:
         self._placed[assignment.id] = worker, assignment
         if assignment.company:
             self._suspects[assignment.id] = assignment.company
+        if assignment.grace:
+            self._graces[assignment.id] = assignment.grace
+            self._longest_grace = max(self._longest_grace, assignment.grace)
         orders = self.orders[worker.rank]
         if assignment.origin not in worker.origins:
             worker.origins.add(assignment.origin)

@@ -1,5 +1,6 @@
 """Rank 0's second job: joins the dispatcher to the inbox, the journal and the clock."""
 
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -8,10 +9,14 @@ import msgspec
 
 from gapfit.pilot.courier import Courier
 from gapfit.pilot.dispatch import Dispatcher
-from gapfit.pilot.records import Bye, Drain, Hello, Report, Stop
+from gapfit.pilot.records import Beat, Bye, Deadline, Drain, Hello, Report, Stop
 
 IDLE_LIMIT = 30.0  # a live launcher ends an idle pilot at once; this is for when there is none
 _REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+def _monotonic(epoch: float) -> float:
+    return epoch - time.time() + time.monotonic()
 
 
 class Leader:
@@ -20,8 +25,8 @@ class Leader:
         self._courier = Courier(folder, hello)
         self._tied = tied
         self._busy_at = time.monotonic()
-        deadline = None if hello.deadline is None else hello.deadline - time.time() + time.monotonic()
-        self._dispatcher = Dispatcher(hello.cores, deadline)
+        self._beat_due = math.inf
+        self._dispatcher = Dispatcher(hello.cores, None if hello.deadline is None else _monotonic(hello.deadline))
         self.descriptors = [self._courier.wakeup, *([0] if tied else [])]
 
     @property
@@ -35,7 +40,16 @@ class Leader:
             dispatcher.hear(rank, _REPORTS.decode(message), now)
         if self._courier.wakeup in readable:
             for order in self._courier.orders():
-                dispatcher.obey(order)
+                match order:
+                    case Beat(limit):
+                        self._beat_due = now + limit
+                    case Deadline(epoch):
+                        dispatcher.shorten(_monotonic(epoch))
+                    case _:
+                        dispatcher.obey(order)
+        if now > self._beat_due:
+            self._beat_due = math.inf
+            dispatcher.orphan()
         if 0 in readable and not os.read(0, 4096):
             self.descriptors.remove(0)
             dispatcher.obey(Stop())

@@ -4,12 +4,15 @@ Orders go down, from the inbox to the guardians. Events come up, from the guardi
 Fields are stored by position: add new ones at the end, with a default.
 """
 
+import math
+
 import msgspec
 from msgspec import Raw, Struct
 
 from gapfit.payload.states import Outcome
 
 HEARTBEAT = 10.0  # seconds between signs of life in a journal
+END_MARGIN = 5.0  # left before the allocation ends, to stop payloads and record them
 
 
 class Record(Struct, array_like=True, tag=True, gc=False):
@@ -22,10 +25,11 @@ class Assignment(Struct, array_like=True, gc=False):
     attempt: int
     priority: int
     cores: int
-    time: float  # 0: no estimate
+    time: float  # the least that must be left of its pilot when it starts
     company: int  # the most payloads that may run in its pilot while it does; 0: any number
     origin: int
     spec: Raw  # a Payload, which only the guardian decodes
+    grace: float = 0.0  # of its checkpoint; 0: it has none
 
 
 class Assign(Record):
@@ -56,6 +60,25 @@ class Signal(Record):
     number: int
 
 
+class Save(Record):
+    """Return these checkpoint payloads, or have them save and end if they have started."""
+
+    ids: list[int]
+    expired: bool  # the cause is the deadline
+
+
+class Deadline(Record):
+    """The deadline is now this, in seconds since the epoch, unless it was earlier."""
+
+    time: float
+
+
+class Beat(Record):
+    """The launcher lives. Drain, and save what can be saved, if this many seconds pass without another."""
+
+    limit: float
+
+
 class Drain(Record):
     """Start nothing more, and end when the running payloads have."""
 
@@ -64,6 +87,7 @@ class Stop(Record):
     """End now, cutting short whatever runs."""
 
     expired: bool = False
+    grace: float = math.inf  # the most that a checkpoint may take; a later Stop can lower it
 
 
 class Seat(Record):
@@ -79,6 +103,7 @@ class Hello(Record):
     time: float
     deadline: float | None
     library: str
+    expires: float | None = None  # when the allocation ends
 
 
 class Started(Record):
@@ -108,6 +133,10 @@ class Returned(Record):
     turn: int
 
 
+class Orphaned(Record):
+    """The launcher's heartbeat has stopped, so this pilot drains."""
+
+
 class Bye(Record):
     """No payload of this pilot is running, and none will start."""
 
@@ -121,8 +150,13 @@ class Report(Struct, array_like=True):
     last: bool = False
 
 
-Order = Assign | Define | Recall | Kill | Signal | Drain | Stop | Seat
-Event = Hello | Started | Finished | Returned | Bye
+Order = Assign | Define | Recall | Kill | Signal | Save | Deadline | Beat | Drain | Stop | Seat
+Event = Hello | Started | Finished | Returned | Orphaned | Bye
 
 ORDERS = msgspec.msgpack.Decoder(list[Order])
 EVENTS = msgspec.msgpack.Decoder(list[Event])
+
+
+def deadline_before(end: float, now: float) -> float:
+    """When payloads must be over, in an allocation that ends then."""
+    return end - min(END_MARGIN, max(end - now, 0) / 10)

@@ -13,11 +13,10 @@ from gapfit.payload.errors import GapfitError
 from gapfit.pilot.channel import Channel
 from gapfit.pilot.grant import Grant, cut_slots
 from gapfit.pilot.mail import Mail
-from gapfit.pilot.records import Hello, Seat
+from gapfit.pilot.records import Hello, Seat, deadline_before
 
 FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05
 LAST_WORDS = 90
-END_MARGIN = 5.0  # left before the allocation ends, to stop payloads and record them
 
 
 def _check_world(world: MPI.Intracomm, grant: Grant) -> None:
@@ -30,8 +29,9 @@ def _check_world(world: MPI.Intracomm, grant: Grant) -> None:
 
 def _hello(hosts: list[str], grant: Grant) -> Hello:
     now = time.time()
-    deadline = None if grant.end is None else grant.end - min(END_MARGIN, (grant.end - now) / 10)
-    return Hello(hosts, grant.cores, now, deadline, " ".join(MPI.Get_library_version().splitlines()[0].split()))
+    deadline = None if grant.end is None else deadline_before(grant.end, now)
+    library = " ".join(MPI.Get_library_version().splitlines()[0].split())
+    return Hello(hosts, grant.cores, now, deadline, library, grant.end)
 
 
 def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian_status: Callable[[], int]) -> None:

@@ -104,7 +104,7 @@ def test_only_what_should_fit_is_started_and_the_deadline_stops_the_rest():
     assert bench.returned() == too_long + will_not + too_wide
     bench.now = 100
     bench.step()
-    assert bench.other_orders == [Stop(expired=True)]
+    assert bench.other_orders == [Stop(expired=True, grace=0)]
 
 
 def test_a_kill_holds_even_if_the_payload_was_already_on_its_way_back():

@@ -12,7 +12,8 @@ def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
     row.stages_out = any(output.url for output in payload.outputs)
     row.retries, row.killed, row.error = payload.retries, False, None
     row.crashes = row.lone_crashes = row.company = 0
-    return Shape(campaign, payload.priority, payload.cores, coarse(payload.time))
+    grace = coarse(payload.checkpoint.grace) if payload.checkpoint else 0.0
+    return Shape(campaign, payload.priority, payload.cores, coarse(payload.time), grace=grace)
 
 
 def release(store: Store, row: Row, shape: Shape | None = None) -> None:

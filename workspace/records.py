@@ -20,6 +20,11 @@ class Shape(NamedTuple):
     cores: int
     time: float  # 0: no estimate
     removed: bool = False  # no longer in its campaign's file
+    grace: float = 0.0  # of its checkpoint; 0: it has none
+
+    @property
+    def checkpoint(self) -> bool:
+        return self.grace > 0
 
     def rank(self) -> tuple[int, int, float, int]:
         """Sorts shapes in the order in which they are served."""
@@ -105,14 +110,19 @@ class Pilot(Struct, kw_only=True):
     job: str | None = None
     submitted: float | None = None
     started: float | None = None
-    deadline: float | None = None
+    greeted: float | None = None  # when it said Hello
+    deadline: float | None = None  # for its payloads
+    expires: float | None = None  # when its time limit is reached, a little after that
+    trimmed: bool = False  # its time limit was lowered
     ended: float | None = None
     hosts: list[str] = []  # empty until it says Hello
     library: str | None = None  # the MPI that it runs on
     inbox_size: int = 0
     journal_offset: int = 0
     draining: bool = False
+    orphaned: bool = False  # it began to drain by itself, for want of a heartbeat
     cancelled: float | None = None  # when we decided to end it
+    gone_by: float | None = None  # when it must then have ended by itself
     given_back: bool = False  # that was for a waiting job, or the scheduler preempted it
     late: bool = False  # it took longer to start than was allowed for
     worked: bool = False
@@ -126,7 +136,8 @@ class Pilot(Struct, kw_only=True):
     @property
     def barren(self) -> bool:
         """Whether its end is a sign of trouble. It is none to be cancelled, or to find the work all gone."""
-        return bool(self.fault) or not (self.worked or self.cancelled or (self.draining and not self.late))
+        excused = self.worked or self.cancelled or self.orphaned or (self.draining and not self.late)
+        return not self.given_back and (bool(self.fault) or not excused)
 
     @property
     def takes_work(self) -> bool:

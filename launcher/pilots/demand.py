@@ -9,6 +9,7 @@ from gapfit.workspace.store import Store
 
 HORIZON = 60.0
 _LIGHTEST = 0.001
+_SHORTEST_STRETCH = 1.0
 
 
 def weight(store: Store, shape: Shape) -> float:
@@ -19,6 +20,18 @@ def weight(store: Store, shape: Shape) -> float:
     # The first to finish are the short ones, so a long wait for the next says more than their mean.
     expected = shape.time or max(campaign.seconds / campaign.succeeded, time.time() - campaign.succeeded_at - 1)
     return min(max(expected / HORIZON, _LIGHTEST), 1.0)
+
+
+def needs(store: Store, shape: Shape) -> float:
+    """The least time that a pilot must have left, to start such a payload."""
+    if not shape.checkpoint:
+        return shape.time
+    # It should work for as long as it may take to save, unless no pilot is that long. In any case it needs more
+    # than its grace, so one that has saved for a deadline is not started again before it.
+    stretch = min(shape.grace, shape.time or math.inf)
+    if (launcher := store.ledger.launcher) and launcher.reach:
+        stretch = min(stretch, (launcher.reach.seconds - shape.grace) / 2)
+    return shape.grace + max(stretch, _SHORTEST_STRETCH)
 
 
 def time_left(pilot: Pilot) -> float:

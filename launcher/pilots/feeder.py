@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter, defaultdict
 
-from gapfit.launcher.pilots.demand import open_to_batch, time_left, weight
+from gapfit.launcher.pilots.demand import needs, open_to_batch, time_left, weight
 from gapfit.launcher.pilots.post import Post
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot.records import Drain
@@ -28,6 +28,7 @@ class _Stock:
 
     def __init__(self, store: Store, pilot: Pilot, campaigns: set[int]) -> None:
         self.pilot = pilot
+        self._store = store
         self.held: Counter[int] = Counter()  # by shape
         self._widths: Counter[int] = Counter()
         self._left = time_left(pilot)
@@ -35,7 +36,8 @@ class _Stock:
         self._campaigns = campaigns if lent_to is None else set() if store.campaigns[lent_to].paused else {lent_to}
 
     def fits(self, shape: Shape) -> bool:
-        return shape.campaign in self._campaigns and shape.cores <= self.pilot.cores and shape.time <= self._left
+        allowed = shape.campaign in self._campaigns and shape.cores <= self.pilot.cores
+        return allowed and needs(self._store, shape) <= self._left
 
     def add(self, number: int, shape: Shape, count: int) -> None:
         self.held[number] += count

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import msgspec
 
+from gapfit.launcher.pilots.demand import needs
 from gapfit.payload.model import Input, decode_payload
 from gapfit.payload.states import State
 from gapfit.pilot import records, spool
@@ -42,6 +43,7 @@ class Post:
         """`staged` replaces the inputs, with the places from which the pilot is to copy them."""
         store, assignments = self._store, []
         specs, defined = store.specs(row.id for row in rows), self._defined[pilot.id]
+        times = {number: needs(store, store.shapes[number]) for number in {row.shape for row in rows}}
         for row in rows:
             origin, spec = specs[row.id]
             if origin not in defined:
@@ -49,10 +51,10 @@ class Post:
                 self.send(pilot, records.Define(origin, msgspec.Raw(store.origin(origin))))
             if staged:
                 spec = msgspec.msgpack.encode(msgspec.structs.replace(decode_payload(spec), inputs=staged))
-            _, priority, cores, time, _ = store.shapes[row.shape]
+            shape = store.shapes[row.shape]
             row.turn += 1
-            needs = priority, cores, time, row.company
-            assignments.append(records.Assignment(row.id, row.turn, row.attempt + 1, *needs, origin, msgspec.Raw(spec)))
+            terms = row.id, row.turn, row.attempt + 1, shape.priority, shape.cores, times[row.shape], row.company
+            assignments.append(records.Assignment(*terms, origin, msgspec.Raw(spec), shape.grace))
             store.move(row, State.ASSIGNED, pilot=pilot.id)
         self.send(pilot, records.Assign(assignments))
 

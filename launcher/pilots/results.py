@@ -45,7 +45,9 @@ def _start(store: Store, row: Row) -> None:
 def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
     shape = store.shapes[row.shape]
     wall = max(result.wall, (pilot.deadline or 0) - result.started)  # with its setup and its inputs
-    if pilot.longest and max(wall, shape.time) >= pilot.longest:
+    if shape.checkpoint:
+        release(store, row)
+    elif pilot.longest and max(wall, shape.time) >= pilot.longest and not pilot.trimmed:
         ran = format_duration(wall)
         fail(store, row, f"outlasts the longest pilot allowed: it ran for {ran}. Raise `max_time`, or split the work")
     else:
@@ -60,7 +62,7 @@ def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
             store.move(row, State.STAGING_OUT)
         else:
             finish(store, row, result.wall)
-    elif row.killed or row.superseded or result.outcome in (Outcome.CUT, Outcome.KILLED):
+    elif row.killed or row.superseded or result.outcome in (Outcome.CUT, Outcome.SAVED, Outcome.KILLED):
         release(store, row)
     elif result.outcome == Outcome.EXPIRED:
         _expire(store, pilot, row, result)

@@ -1,15 +1,15 @@
 """The life of a pilot in the store, from its folder to its end. Every owner hosts this service."""
 
+import math
 import os
 import shutil
 import time
 
-from gapfit.launcher.pilots import launch, results
-from gapfit.launcher.pilots.demand import time_left
+from gapfit.launcher.pilots import grant, launch, results
 from gapfit.launcher.pilots.feeder import Feeder, has_work
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.pilots.staging import CACHE, Staging
-from gapfit.payload.states import State
+from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot import records, spool
 from gapfit.workspace.lease import Role
 from gapfit.workspace.moves import clear_failures, release
@@ -21,6 +21,7 @@ from gapfit.workspace.selection import find_campaign
 from gapfit.workspace.submit import RESERVATION
 
 SILENCE = 6 * records.HEARTBEAT  # after which a pilot that cannot be looked at in any other way is taken for dead
+STOP_MARGIN = 5.0  # for a pilot to obey Stop and end, beyond the grace of its checkpoints
 _ROUNDS = 0.5  # how often to look at what changes with time alone
 
 
@@ -59,6 +60,8 @@ class Pilots(Service):
             for pilot in list(store.pilots.values()):
                 if pilot.live and self._is_abandoned(pilot):
                     self.end(pilot, "it was lost with the process that started it")
+                elif pilot.live and grant.measure(pilot):  # the scheduler may have told its start
+                    store.save(pilot)
         self._staging.collect()
 
     def decide(self) -> bool:
@@ -88,14 +91,35 @@ class Pilots(Service):
         self._store.save(pilot)
         self._post.open(pilot)
 
-    def cancel(self, pilot: Pilot, reason: str) -> None:
+    def cancel(self, pilot: Pilot, reason: str, *, grace: float | None = None, given_back: bool = False) -> None:
+        """`grace` caps how long a checkpoint may hold up its end. A second call can only bring that end forward."""
+        store, now = self._store, time.time()
+        pilot.given_back |= given_back
+        if pilot.cancelled is None:
+            pilot.cancelled, pilot.note = now, reason
+        held = (number for state in IN_PILOT for at, number in store.counts[state] if at == pilot.id)
+        longest = max((store.shapes[number].grace for number in held), default=0.0)
+        grace = longest if grace is None else min(grace, longest)
         if pilot.state == PilotState.PREPARING:
-            pilot.cancelled = time.time()
             self.end(pilot, reason)
-        elif pilot.cancelled is None:
-            pilot.cancelled, pilot.note = time.time(), reason
-            self._store.save(pilot)
-            self._post.send(pilot, records.Stop())
+        elif now + grace + STOP_MARGIN < (pilot.gone_by or math.inf):
+            pilot.gone_by = now + grace + STOP_MARGIN
+            self._post.send(pilot, records.Stop(grace=grace))
+        store.save(pilot)
+
+    def trim(self, pilot: Pilot, seconds: float) -> None:
+        """Its time limit, counted from its start, was lowered to this."""
+        pilot.seconds, pilot.trimmed = seconds, True
+        if pilot.started is not None:  # else when it says Hello
+            pilot.expires = pilot.started + seconds
+            pilot.deadline = min(records.deadline_before(pilot.expires, pilot.started), pilot.deadline or math.inf)
+            self._post.send(pilot, records.Deadline(pilot.deadline))
+        self._store.save(pilot)
+
+    def beat(self, pilot: Pilot, limit: float) -> None:
+        """From now on it drains if `limit` seconds pass without another call."""
+        if pilot.live and pilot.cancelled is None and not pilot.orphaned:
+            self._post.send(pilot, records.Beat(limit))
 
     def halt(self, request: Halt) -> None:
         for pilot in list(self._store.pilots.values()):
@@ -128,7 +152,10 @@ class Pilots(Service):
             return
         if isinstance(events[0], records.Hello):
             self._greet(pilot, events[0])
-        news = [event for event in events if not isinstance(event, records.Hello | records.Bye)]
+        news = [event for event in events if not isinstance(event, records.Hello | records.Orphaned | records.Bye)]
+        if records.Orphaned() in events:
+            pilot.orphaned = pilot.draining = True
+            pilot.note = pilot.note or "it drained, since the launcher's heartbeat had stopped"
         if news and pilot.hosts:
             results.apply(store, pilot, news)
         store.save(pilot)
@@ -140,22 +167,21 @@ class Pilots(Service):
         """It is known to have ended. `crashed` means that nobody ended it, so one of its payloads may have."""
         self.read(pilot, final=True)
         if pilot.live:
-            crashed = crashed and pilot.cancelled is None
+            crashed = crashed and pilot.cancelled is None and not pilot.given_back
             if pilot.cancelled is None:
                 pilot.note = note
             self._close(pilot, at or time.time(), crashed=crashed)
 
     def _greet(self, pilot: Pilot, hello: records.Hello) -> None:
-        pilot.late = hello.deadline is not None and hello.deadline - hello.time - 1 < time_left(pilot)
         pilot.state, pilot.note = PilotState.RUNNING, pilot.note if pilot.cancelled else None
-        pilot.hosts, pilot.deadline, pilot.library = hello.hosts, hello.deadline, hello.library
-        pilot.cores, pilot.slots = max(hello.cores), sum(hello.cores)
-        if pilot.started is None:
-            began = hello.deadline - pilot.seconds if hello.deadline and pilot.seconds else hello.time
-            pilot.started = max(min(began, hello.time), pilot.submitted or 0)
+        limit = pilot.seconds
+        grant.adopt(pilot, hello)
+        if pilot.trimmed and limit and pilot.seconds:  # it may have read its end before that was lowered
+            self.trim(pilot, min(limit, pilot.seconds))
 
     def _close(self, pilot: Pilot, at: float, *, crashed: bool) -> None:
         store, folder = self._store, self._store.pilot_folder(pilot.id)
+        grant.measure(pilot)
         results.salvage(store, pilot, crashed=crashed)
         if crashed and not pilot.worked:
             pilot.fault = pilot.fault or launch.last_words(folder)
