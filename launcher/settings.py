@@ -53,6 +53,7 @@ class Settings(Struct, frozen=True):
     setup: str | None = None
     mpi_launcher: list[str] = []
     mpi_library: str | None = None
+    template: str | None = None  # an absolute path
     path: str | None = None  # of the file; None if there was none
 
     @property
@@ -106,7 +107,7 @@ _CHECKS: dict[str, fields.Check] = {
     "budget_node_hours": _budget,
     "memory": parse_size,
     "setup": fields.shell_lines,
-    **dict.fromkeys(("queue", "account", "mpi_library"), fields.filled),
+    **dict.fromkeys(("queue", "account", "mpi_library", "template"), fields.filled),
     **dict.fromkeys(("submit_args", "mpi_launcher"), fields.words),
     **dict.fromkeys(("poll", "min_time", "max_time", "start_timeout"), fields.duration),
     **dict.fromkeys(("max_pilots", "max_queued", "max_staging_out", "max_submissions"), fields.whole(1)),
@@ -128,6 +129,11 @@ def located(path: str | None) -> Iterator[None]:
 
 def _build(table: dict[str, Any], path: str) -> Settings:
     checked = fields.check_fields(table, _CHECKS, "setting")
+    if "template" in checked:
+        file = os.path.join(os.path.dirname(path), os.path.expanduser(checked["template"]))
+        checked["template"] = os.path.abspath(file)
+        if not os.path.isfile(file):
+            raise FieldError("template", f"there is no file {file}: name one, or leave `template` out")
     settings = Settings(yields=checked.pop("yield", True), **checked, path=path)
     if "system" not in table and (system := systems.scheduler()):  # or payloads would run on a login node
         raise FieldError("batch", f'{system} answers here, so say under [batch]: system = "{system}", or "local"')
