@@ -78,7 +78,7 @@ class LentPilot:
             )
         else:
             settings = replace(settings, mpi_launcher=settings.mpi_launcher or list(place.launcher))
-            process = launch.start_across(place.system, settings, lent[1], len(cores), place.end)
+            process = launch.start_across(place.system, settings, lent[1], cores, place.end)
         return cls(workspace, *lent, process)
 
     def has_ended(self) -> bool:

@@ -10,6 +10,7 @@ from cluster import Cluster, why_not
 from helpers import ROOT, User
 from hypothesis import settings
 
+pytest.register_assert_rewrite("contract")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
@@ -49,13 +50,20 @@ def wheel(public, source):
 
 
 @pytest.fixture(scope="session")
-def cluster_programs(request, public):
-    """gapfit, installed where the cluster's unprivileged users can run it."""
+def public_programs(request, public):
+    """gapfit, installed where a testbed's unprivileged users can run it. TEST_PROGRAMS names one that already is."""
+    if ready := os.environ.get("TEST_PROGRAMS"):
+        return Path(ready)
+    return install(public / "cluster-venv", request.getfixturevalue("wheel"), "/usr/bin/python3")
+
+
+@pytest.fixture(scope="session")
+def cluster_programs(request):
     if reason := why_not():
         if os.environ.get("REQUIRE_SLURM"):
             pytest.fail(reason)
         pytest.skip(reason)
-    return install(public / "cluster-venv", request.getfixturevalue("wheel"), "/usr/bin/python3")
+    return request.getfixturevalue("public_programs")
 
 
 @pytest.fixture

@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, cast
+
+from gapfit.payload.errors import FieldError
 
 if TYPE_CHECKING:
     from gapfit.launcher.batch.base import Allocation, BatchSystem
@@ -36,14 +39,38 @@ def is_built_in(system: str) -> bool:
     return system == "local" or system in _BUILT_IN
 
 
-def _load(system: str) -> "type[BatchSystem]":
-    if system in _BUILT_IN:
-        found = getattr(import_module(f"gapfit.launcher.batch.{system}"), _BUILT_IN[system].name)
-    else:
-        from importlib.metadata import entry_points
+def _load_plug_in(system: str) -> "type[BatchSystem]":
+    import inspect
+    from importlib.metadata import entry_points
 
-        found = entry_points(group=ENTRY_POINTS)[system].load()
-    return cast("type[BatchSystem]", found)
+    from gapfit.launcher.batch.base import BatchSystem
+
+    if not (points := list(entry_points(group=ENTRY_POINTS, name=system))):
+        raise FieldError("system", f"no installed package has the back end {system!r}: install it")
+    try:
+        found = points[0].load()
+    except Exception as error:  # another package's code
+        fault = f"cannot be loaded ({type(error).__name__}: {error})"
+    else:
+        if not (inspect.isclass(found) and issubclass(found, BatchSystem)):
+            fault = f"is not a subclass of {BatchSystem.__module__}.BatchSystem"
+        elif inspect.isabstract(found):
+            fault = f"lacks the methods {', '.join(sorted(found.__abstractmethods__))}"
+        else:
+            return found
+    package = points[0].dist.name if points[0].dist else "its package"
+    raise FieldError("system", f"the back end {system!r} ({points[0].value}) {fault}: mend or reinstall {package}")
+
+
+def _load(system: str) -> "type[BatchSystem]":
+    if system not in _BUILT_IN:
+        return _load_plug_in(system)
+    return cast("type[BatchSystem]", getattr(import_module(f"gapfit.launcher.batch.{system}"), _BUILT_IN[system].name))
+
+
+def plug_in_folders(system: str) -> list[str]:
+    """A plug-in keeps its template beside its module."""
+    return [] if is_built_in(system) else [os.path.dirname(sys.modules[_load(system).__module__].__file__ or "")]
 
 
 def open_batch(settings: "Settings", *, tied: bool = False) -> "BatchSystem":
@@ -52,7 +79,12 @@ def open_batch(settings: "Settings", *, tied: bool = False) -> "BatchSystem":
         from gapfit.launcher.batch.local import Local
 
         return Local(settings, tied=tied)
-    return _load(settings.system)(settings)
+    batch = _load(settings.system)(settings)
+    if settings.template:  # so that a bad one is refused before anything is changed
+        from gapfit.launcher.pilots.launch import job_script
+
+        job_script(settings.system, settings, "/pilot", 1, seconds=settings.max_time)
+    return batch
 
 
 def allocation() -> "Allocation | None":

@@ -34,15 +34,29 @@ def _pilot(folder: str) -> list[str]:
     return [sys.executable, "-P", "-Xutf8", "-m", _MODULE, folder]
 
 
-def job_script(system: str, settings: Settings, folder: str, nodes: int, **values: object) -> str:
-    import jinja2
+def quote(*words: str) -> str:
+    """For bash, on one line: a scheduler would take a later one that starts with #PBS for a directive."""
+    return shlex.join(words).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
 
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("gapfit.templates", ""), trim_blocks=True)
-    launcher = settings.mpi_launcher or [bundled_mpiexec(), "-ppn", "1"]
-    command = shlex.join([*launcher, "-n", str(nodes), *_pilot(folder)])
-    values |= {"setup": _setup(settings), "command": command}
-    values["on_exit"] = shlex.quote(f": >{shlex.quote(f'{folder}/{EXITED}')}")
-    return templates.get_template(f"{system}.sh.j2").render(values) + "\n"
+
+def job_script(system: str, settings: Settings, folder: str, nodes: int, **values: object) -> str:
+    """`values` are `cores`, `seconds` and the template's own variables, passed through `quote`. See base.sh.j2."""
+    from gapfit.launcher.batch import templates
+
+    common = {
+        "nodes": nodes,
+        "cores": 1,
+        "end": "",
+        "flags": "",
+        "log": quote(f"{folder}/{LOG}"),
+        "mark": quote(f"{folder}/{EXITED}"),
+        "setup": f"eval {quote(setup)}" if (setup := _setup(settings)) else "",
+        "launcher": quote(*settings.mpi_launcher or [bundled_mpiexec(), "-ppn", "1"]),
+        "bundled": not settings.mpi_launcher,
+        "pilot": quote(*_pilot(folder)),
+    }
+    values["seconds"] = int(float(str(values.get("seconds", 0))))  # bash has only whole numbers
+    return templates.render(system, settings.template if system == settings.system else None, common | values)
 
 
 def _start(argv: list[str], env: dict[bytes, bytes], folder: str, tied: bool) -> subprocess.Popen[bytes]:
@@ -67,10 +81,12 @@ def start_here(
 
 
 def start_across(
-    system: str, settings: Settings, folder: str, nodes: int, end: float | None
+    system: str, settings: Settings, folder: str, cores: list[int], end: float | None
 ) -> subprocess.Popen[bytes]:
     """A tied pilot on every node of the allocation that this process runs in."""
-    script = job_script(system, settings, folder, nodes, end=end or "-", flags="tied")
+    script = job_script(
+        system, settings, folder, len(cores), cores=",".join(map(str, cores)), end=end or "-", flags="tied"
+    )
     return _start(["bash", "--norc", "-c", script], outside_mpi(), folder, tied=True)
 
 
