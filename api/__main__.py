@@ -1,3 +1,3 @@
-from gapfit.cli.main import main
+from gapfit.cli.entry import main
 
 main()

@@ -1,0 +1,14 @@
+"""The console script. Every qsub at a site waits for the filter, so that is reached without loading Typer."""
+
+import sys
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    if words[:1] == ["filter"] and words[1:] not in (["--help"], ["torque", "--help"], ["moab", "--help"]):
+        from gapfit.cli.gate import run_filter
+
+        sys.exit(run_filter(words[1:]))
+    from gapfit.cli import main
+
+    main.main()
