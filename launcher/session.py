@@ -12,11 +12,12 @@ import msgspec
 
 from gapfit.launcher.explain import why
 from gapfit.launcher.pilots.service import Pilots
+from gapfit.launcher.report.real import account
 from gapfit.launcher.settings import Settings
 from gapfit.workspace.client import Workspace
 from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
-from gapfit.workspace.requests import Why
+from gapfit.workspace.requests import Account, Why
 
 if TYPE_CHECKING:
     from gapfit.launcher.fleet import Fleet
@@ -38,6 +39,7 @@ class Session(Workspace):
         pilots, role, last = Pilots(owner), owner.holder.role, owner.store.ledger.launcher
         owner.services.append(pilots)
         owner.handlers[Why] = partial(why, owner, pilots)
+        owner.handlers[Account] = lambda _: account(owner.store, owner.holder)
         if role >= Role.BATCH_RUN:
             from gapfit.launcher.batch.systems import open_batch
             from gapfit.launcher.fleet import Fleet

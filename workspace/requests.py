@@ -8,6 +8,7 @@ from gapfit.payload.model import Origin, Payload
 from gapfit.payload.states import State
 from gapfit.workspace.lease import Holder
 from gapfit.workspace.records import Attempt, Gap, Pilot, PilotState, Reach
+from gapfit.workspace.report import Report
 
 R = TypeVar("R")
 
@@ -157,6 +158,12 @@ class Why(Request[Explanation]):
     reach: Reach | None = None  # of a pilot that the sender would lend, in place of the launcher's
 
 
+class Account(Request[Report]):
+    """What became of the node-hours."""
+
+    reply, changes = Report, False
+
+
 class Lend(Request[tuple[int, str] | None]):
     """Register a pilot that the sender will start itself. The reply is its id and folder, if there is work for it."""
 
@@ -199,6 +206,7 @@ AnyRequest = (
     | List
     | Show
     | Why
+    | Account
     | Lend
     | Recollect
     | Halt

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from gapfit.launcher.report.wording import tally
 from gapfit.launcher.simulator import sacct, swf
 from gapfit.launcher.simulator.model import LoggedJob
 from gapfit.payload.errors import InputError
@@ -21,6 +22,14 @@ class Log(NamedTuple):
     nodes: int
     dropped: dict[str, int]  # by reason
     epoch: float | None  # the Unix time at which the log's clock reads 0, if that is known
+
+    def overload(self) -> str | None:
+        """A warning, if the jobs cannot have run on whole nodes of such a machine."""
+        span = max(job.submit + job.run for job in self.jobs) - self.jobs[0].submit
+        if (load := sum(job.nodes * job.run for job in self.jobs) / (self.nodes * span)) <= 1.1:
+            return None
+        cure = "check --nodes and --cores-per-node, and that the log is of one partition whose jobs take whole nodes"
+        return f"The jobs ask for {load:.0%} of the machine, so its queue only grows: {cure}."
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
@@ -45,10 +54,6 @@ def _fault(job: LoggedJob, largest: int) -> str | None:
     if job.nodes <= 0:
         return "with no size"
     return "bigger than the machine" if job.nodes > largest else None
-
-
-def tally(dropped: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
 
 
 def read_log(path: str, nodes: int | None = None, cores_per_node: int | None = None) -> Log:

@@ -99,7 +99,7 @@ def _splitter(header: str, rule: str) -> Callable[[str], list[str]]:
 
 def parse(path: str, lines: Iterator[tuple[int, str]]) -> list[LoggedJob]:
     """The jobs as they stand. One with no limit of its own has an endless request."""
-    (number, header), second = next(lines), next(lines, (0, "-"))
+    (number, header), second = next(lines), next(lines, (0, ""))
     split = _splitter(header, second[1])
     names = [name.strip().lower() for name in split(header)]
     missing = [need for need, ways in _NEEDS.items() if not any(set(way.split()) <= set(names) for way in ways)]
