@@ -5,10 +5,10 @@ from gapfit.launcher.settings import Settings
 
 SINFO = """\
 Maintenance on Tuesday | see the status page
-c1|idle|0/64/0/64|256000|(null)|cpu,milan
-g1|mix|8/56/0/64|512000|gpu:a100:4(S:0-1),tmp:100G|gpu,milan
-g1|mix|8/56/0/64|512000|gpu:a100:4(S:0-1),tmp:100G|gpu,milan
-g2|idle|0/32/0/32|128000|gpu:v100:2|gpu
+c1|idle|0/64/0/64|256000|0|(null)|(null)|cpu,milan
+g1|mix|8/56/0/64|512000|8000|gpu:a100:4(S:0-1),tmp:100G|gpu:a100:1(IDX:0),tmp:0|gpu,milan
+g1|mix|8/56/0/64|512000|8000|gpu:a100:4(S:0-1),tmp:100G|gpu:a100:1(IDX:0),tmp:0|gpu,milan
+g2|idle|0/32/0/32|128000|0|gpu:v100:2|gpu:v100:0(IDX:N/A)|gpu
 broken|idle|
 """
 

@@ -1,7 +1,8 @@
 """Slurm, through its command-line clients.
 
 A free node is usable until the earliest reservation, or planned start of a waiting job, that names it.
-`sbatch --test-only` cannot find gaps, and `--time-min` grants only the minimum before 25.05.3, so neither is used.
+`sbatch --test-only` cannot find gaps. `--time-min` grants only the minimum before 25.05.3, so it is used only
+where other users' jobs are hidden.
 """
 
 import math
@@ -10,9 +11,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 
-from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import (
     Allocation,
     BatchError,
@@ -23,20 +22,22 @@ from gapfit.launcher.batch.base import (
     QueueFullError,
     RefusedError,
 )
+from gapfit.launcher.batch.slurm_jobs import LISTING, NICE, REQUESTS, Listed, parse_listing, parse_requests
 from gapfit.launcher.batch.slurm_nodes import SINFO_FORMAT, Node, Wishes, expand, parse_nodes
+from gapfit.launcher.batch.slurm_queue import Reservation, Scene, read_queue
+from gapfit.launcher.batch.slurm_site import Site, ask, epoch, records, time_limit
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
-from gapfit.payload.environment import outside_job
-from gapfit.payload.errors import FieldError, suggest
-from gapfit.payload.units import parse_duration
+from gapfit.payload.errors import FieldError
 from gapfit.pilot.grant import parse_cores
 
-NICE = 1_000_000_000  # above any site's priority weights, so that every other job goes first
 _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD"), JobState.QUEUED),
     **dict.fromkeys(("COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL"), JobState.EXITED),
-    **dict.fromkeys(("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE"), JobState.REMOVED),
+    **dict.fromkeys(("CANCELLED", "TIMEOUT", "DEADLINE"), JobState.REMOVED),
+    "PREEMPTED": JobState.PREEMPTED,
+    "SUSPENDED": JobState.SUSPENDED,
 }  # any other state may still hold nodes, and counts as running
 _UNRUNNABLE = re.compile(r"Partition(TimeLimit|NodeLimit|Config)|Invalid(Account|QOS)|BadConstraints|PerJobLimit")
 _FULL = re.compile(r"MaxSubmit|GrpSubmit|temporarily unavailable", re.IGNORECASE)
@@ -47,36 +48,22 @@ _FREE = ("idle", "plnd", "idle~")  # the last is powered down, and wakes for a j
 _SHARED = ("mix", "mix-")
 
 
-def _ask(*argv: str, stdin: str = "", limit: float = shell.TIME_LIMIT) -> str:
-    # A user's own SQUEUE_* and SINFO_* defaults would hide jobs and nodes.
-    hides = (b"SQUEUE_", b"SINFO_", b"SCANCEL_", b"SBATCH_WAIT", b"SBATCH_ARRAY")
-    env = {name: value for name, value in outside_job().items() if not name.startswith(hides)}
-    return shell.run(argv, env | {b"SLURM_TIME_FORMAT": b"%s"}, stdin, limit)
-
-
-def _records(output: str, key: str) -> list[dict[str, str]]:
-    """The lines of `scontrol show ... -o`."""
-    return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in output.splitlines() if line.startswith(key)]
-
-
-def _epoch(text: str) -> float | None:
-    return float(text) if text.isdigit() else None
-
-
-def _limit(text: str) -> float | None:
-    """Slurm's [D-]HH:MM:SS, or UNLIMITED."""
-    return parse_duration(text) if text[:1].isdigit() else None
+def _reservations(now: float) -> list[Reservation]:
+    found = records(ask("scontrol", "--oneliner", "show", "reservation"), "ReservationName=")
+    spans = [(epoch(it.get("StartTime", "")), epoch(it.get("EndTime", "")) or math.inf, it) for it in found]
+    return [(start, end, expand(it.get("Nodes", ""))) for start, end, it in spans if start and end > now]
 
 
 class Slurm(BatchSystem):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._wishes = Wishes(settings)
+        self._site = Site(self._wishes)
 
     @staticmethod
     def answers() -> bool:
         try:
-            _ask("sinfo", "--noheader", "--summarize", limit=30)
+            ask("sinfo", "--noheader", "--summarize", limit=30)
         except BatchError as error:
             return bool(re.search("Unable to contact|timed out|did not answer", str(error)))  # there, but down
         return True
@@ -85,104 +72,95 @@ class Slurm(BatchSystem):
     def allocation() -> Allocation | None:
         if "SLURM_JOB_CPUS_PER_NODE" not in os.environ:
             return None
-        end = _epoch(os.environ.get("SLURM_JOB_END_TIME", ""))  # set from Slurm 23.02 on
+        end = epoch(os.environ.get("SLURM_JOB_END_TIME", ""))  # set from Slurm 23.02 on
         if end is None:
-            end = _epoch(_ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%e").strip())
+            end = epoch(ask("squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%e").strip())
         # Under salloc we are on the login node, which the nodes may reach only on srun's own ports.
         launcher = [] if "SLURMD_NODENAME" in os.environ else ["srun", "--mpi=pmi2"]
         return Allocation("slurm", parse_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"]), end, launcher)
 
-    @cached_property
-    def _partition(self) -> dict[str, str]:
-        output = _ask("scontrol", "--all", "--oneliner", "show", "partition")
-        known = {record["PartitionName"]: record for record in _records(output, "PartitionName=")}
-        default = next((name for name, record in known.items() if record.get("Default") == "YES"), None)
-        if (name := self._wishes.partition or default) is None:
-            raise FieldError("system", f"Slurm has no default partition: set `queue` to one of {', '.join(known)}")
-        if name not in known:
-            raise FieldError("queue", f"Slurm has no partition {name!r}: {suggest(name, known)}")
-        return known[name]
+    def _nodes(self, *, everywhere: bool = False) -> list[Node]:
+        which = "--all" if everywhere else f"--partition={self._site.ours.name}"
+        return parse_nodes(ask("sinfo", "--Node", "--noheader", which, f"--Format={SINFO_FORMAT}"))
 
-    def _nodes(self) -> list[Node]:
-        partition = f"--partition={self._partition['PartitionName']}"
-        output = _ask("sinfo", "--Node", "--noheader", partition, f"--format={SINFO_FORMAT}")
-        return [node for node in parse_nodes(output) if self._wishes.allow(node)]
+    def _usable(self, nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes if node.name in self._site.ours.hosts and self._wishes.allow(node)]
 
     def machine(self) -> Machine:
-        vars(self).pop("_partition", None)
-        partition, settings = self._partition, self.settings
-        config = dict(re.findall(r"^(\w+)\s*= (.*)$", _ask("scontrol", "show", "config"), re.MULTILINE))
-        tuning = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", config.get("SchedulerParameters", ""))}
-        if not (sizes := Counter(settings.cores or node.cores for node in self._nodes())):
+        self._site = site = Site(self._wishes)
+        partition, settings = site.ours, self.settings
+        if not (sizes := Counter(settings.cores or node.size.cores for node in self._usable(self._nodes()))):
             asks = [name for name in ("cores", "memory", "gpus", "submit_args") if getattr(settings, name)] or ["queue"]
             what = " and ".join(f"`{name}`" for name in asks)
             cure = "`sinfo --format='%c %m %G %f'` shows what they have"
-            raise FieldError(asks[0], f"no node of partition {partition['PartitionName']} satisfies {what}: {cure}")
-        longest = _limit(partition.get("MaxTime", ""))
+            raise FieldError(asks[0], f"no node of partition {partition.name} satisfies {what}: {cure}")
+        longest = partition.max_seconds
         if settings.backfill:  # Slurm plans no further ahead, so a longer pilot could push a waiting job back
-            longest = min(longest or math.inf, tuning.get("bf_window", 1440) * 60)
-        most = partition.get("MaxNodes", "")
+            longest = min(longest or math.inf, site.tuning("bf_window", 1440) * 60)
         return Machine(
             [Step(count, cores) for cores, count in sizes.items()],
-            queue=partition["PartitionName"],
+            queue=partition.name,
             max_seconds=longest,
-            min_nodes=int(partition.get("MinNodes") or 1),
-            max_nodes=int(most) if most.isdigit() else None,
+            min_nodes=partition.min_nodes,
+            max_nodes=partition.max_nodes,
+            max_jobs=site.terms.max_jobs,
             grain=60,
-            resolution=tuning.get("bf_resolution", 60),
-            latency=tuning.get("bf_interval", 30),
-            shared="cons_" in config.get("SelectType", "") and partition.get("OverSubscribe") != "EXCLUSIVE",
-            warnings=self._warnings(config) if settings.backfill else [],
+            resolution=site.tuning("bf_resolution", 60),
+            latency=site.tuning("bf_interval", 30),
+            shared=site.shares(partition),
+            blind=site.blind,
+            preemptible=site.preemptible,
+            warnings=site.warnings() if settings.backfill else [],
         )
 
-    @staticmethod
-    def _warnings(config: dict[str, str]) -> list[str]:
-        warnings = []
-        if "jobs" in config.get("PrivateData", ""):
-            warnings.append("this site hides other users' jobs (PrivateData), so gaps look longer than they are")
-        if config.get("SchedulerType", "sched/backfill") != "sched/backfill":
-            warnings.append("this site does not backfill, so pilots start only when no other job waits")
-        return warnings
-
     def view(self, prefix: str, *, queue: bool = False) -> View:
-        return View(self._steps(prefix))
+        queue = queue and not self._site.blind
+        nodes = self._nodes(everywhere=queue)
+        jobs = parse_listing(ask("squeue", "--all", "--noheader", f"--format={LISTING}"))
+        now, usable, me = time.time(), self._usable(nodes), str(os.getuid())
+        reservations = _reservations(now)
+        theirs = [job for job in jobs if job.pilot(prefix) is None]
+        until = self._until(theirs, reservations, now)
+        waiting = sum(job.size for job in theirs if job.user == me and job.state == "PENDING")
+        running = sum(job.user == me and job.state != "PENDING" for job in theirs)
+        view = View(self._steps(usable, until, now), None, waiting, running)
+        if not queue:
+            return view
+        requests = {}
+        if any(job.waits_for_nodes for job in theirs):
+            options = "--all", "--noheader", "--noconvert", "--states=PENDING", f"--Format={REQUESTS}"
+            requests = parse_requests(ask("squeue", *options))
+        scene, names = Scene(now, nodes, jobs, reservations, until), frozenset(node.name for node in usable)
+        found = read_queue(self._site, scene, requests, prefix=prefix, usable=names, pilot=self._wishes.share)
+        return view._replace(queue=found)
 
-    def _steps(self, prefix: str) -> list[Step]:
+    def _steps(self, nodes: Sequence[Node], until: dict[str, float], now: float) -> list[Step]:
         share = self.settings.cores
-        free = {
-            node.name: share or node.cores
-            for node in self._nodes()
-            if node.state in _FREE or (share and node.state in _SHARED and node.idle_cores >= share)
-        }
-        if not free or self._partition.get("State", "UP") != "UP":
-            return []
-        until = dict.fromkeys(free, math.inf)
-        for start, names in self._claims(prefix):
-            for name in until.keys() if names is None else names & until.keys():
-                until[name] = min(until[name], start)
-        counts = Counter((free[name], end) for name, end in until.items() if end > time.time())
+        counts = Counter(
+            (share or node.size.cores, end)
+            for node in nodes
+            if node.state in _FREE or (share and node.state in _SHARED and node.idle.holds(self._wishes.share))
+            if (end := until.get(node.name, math.inf)) > now and self._site.ours.up
+        )
         return [Step(count, cores, None if end == math.inf else end) for (cores, end), count in counts.items()]
 
-    def _claims(self, prefix: str) -> list[tuple[float, set[str] | None]]:
-        """When others will want which nodes. None stands for any of them."""
-        claims: list[tuple[float, set[str] | None]] = []
-        output = _ask("squeue", "--all", "--noheader", "--states=PENDING", "--format=%S|%Y|%r|%P|%j")
-        for start, hosts, reason, partitions, name in re.findall(r"^(\d+)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", output, re.M):
-            if name.startswith(prefix):
-                continue
-            first_in_line = reason == "Resources" and self._partition["PartitionName"] in partitions.split(",")
-            if planned := expand(hosts):
-                claims.append((float(start), planned))
-            elif first_in_line and float(start) > time.time():  # due beyond the backfill window
-                claims.append((float(start), None))
-        for record in _records(_ask("scontrol", "--oneliner", "show", "reservation"), "ReservationName="):
-            begins, ends = _epoch(record.get("StartTime", "")), _epoch(record.get("EndTime", ""))
-            if begins and (ends is None or ends > time.time()):
-                claims.append((begins, expand(record.get("Nodes", ""))))
-        return claims
+    def _until(self, jobs: Sequence[Listed], reservations: Sequence[Reservation], now: float) -> dict[str, float]:
+        """When others will first want each node."""
+        ours, claims = self._site.ours, [(start, hosts) for start, _, hosts in reservations]
+        for job in jobs:
+            if job.state == "PENDING" and (start := epoch(job.start)):
+                first_in_line = job.reason == "Resources" and ours.name in job.partitions.split(",")
+                if planned := expand(job.planned):
+                    claims.append((start, planned))
+                elif first_in_line and start > now:  # due beyond the backfill window
+                    claims.append((start, ours.hosts))
+        until: dict[str, float] = {}
+        for start, hosts in sorted(claims, key=lambda claim: -claim[0]):
+            until |= dict.fromkeys(hosts, start)
+        return until
 
     def jobs(self, prefix: str) -> dict[str, Job]:
-        output = _ask("squeue", "--all", "--me", "--noheader", "--states=all", "--format=%j|%i|%T|%S|%e|%r")
+        output = ask("squeue", "--all", "--me", "--noheader", "--states=all", "--format=%j|%i|%T|%S|%e|%r")
         jobs = {}
         line = rf"^({re.escape(prefix)}\d+)\|(\d+)\|(\w+)\|(.*?)\|(.*?)\|(.*)$"
         for name, number, word, start, end, reason in re.findall(line, output, re.MULTILINE):
@@ -191,26 +169,30 @@ class Slurm(BatchSystem):
                 reason = "" if reason == "None" else reason
                 jobs[name] = Job(number, JobState.UNRUNNABLE if _UNRUNNABLE.search(reason) else state, reason=reason)
             else:
-                jobs[name] = Job(number, state, _epoch(start), _epoch(end), word)
+                jobs[name] = Job(number, state, epoch(start), epoch(end), word)
         return jobs
 
     def submit(self, order: Order) -> str:
         settings = self.settings
-        options = {"partition": self._partition["PartitionName"], "account": settings.account}
+        options = {"partition": self._site.ours.name, "account": settings.account}
         options |= {"nice": str(NICE) if settings.backfill else None, "export": "ALL"}
         options |= {"mem": f"{math.ceil(settings.memory / 2**20)}M" if settings.memory else None}
         options |= {"gres": f"gpu:{settings.gpus}" if settings.gpus else None}
         share = [f"--cpus-per-task={order.cores}"] if settings.cores else ["--exclusive", f"--mincpus={order.cores}"]
+        shape = [f"--nodes={order.nodes}", "--ntasks-per-node=1"]
+        if order.least is not None:  # with --ntasks-per-node, Slurm would give a range its fewest nodes
+            fewest = min(max(settings.min_nodes, self._site.ours.min_nodes), order.nodes)
+            shape = [f"--nodes={fewest}-{order.nodes}", f"--time-min={math.ceil(order.least / 60)}"]
         argv = [
             *(f"--{name}={value}" for name, value in options.items() if value),
             *settings.submit_args,
-            *(f"--job-name={order.name}", f"--nodes={order.nodes}", "--ntasks-per-node=1", *share),
+            *(f"--job-name={order.name}", *shape, *share),
             *(f"--time={math.ceil(order.seconds / 60)}", "--no-requeue"),
             *(f"--chdir={order.folder}", f"--output={order.folder.replace('%', '%%')}/{launch.LOG}"),
         ]
         script = launch.job_script("slurm", settings, order.folder, order.nodes, seconds=order.seconds)
         try:
-            output = _ask("sbatch", "--parsable", *argv, stdin=script)
+            output = ask("sbatch", "--parsable", *argv, stdin=script)
         except BatchError as error:
             kind = QueueFullError if _FULL.search(str(error)) else RefusedError if _REFUSED.search(str(error)) else None
             raise (kind or BatchError)(str(error)) from None
@@ -220,4 +202,11 @@ class Slurm(BatchSystem):
 
     def cancel(self, names: Sequence[str]) -> None:
         for name in names:
-            _ask("scancel", f"--user={os.getuid()}", f"--name={name}")
+            ask("scancel", f"--user={os.getuid()}", f"--name={name}")
+
+    def trim(self, name: str, seconds: float) -> None:
+        minutes = max(int(seconds // 60), 1)  # 0 would mean no limit
+        output = ask("squeue", "--all", "--me", "--noheader", "--states=RUNNING", f"--name={name}", "--format=%A|%l")
+        for number, limit in re.findall(r"^(\d+)\|(\S+)$", output, re.MULTILINE):
+            if minutes * 60 < (time_limit(limit) or math.inf):  # an operator would be allowed to raise it
+                ask("scontrol", "update", f"JobId={number}", f"TimeLimit={minutes}")
