@@ -44,14 +44,19 @@ class Cluster:
         self.user.write(f"bin/{program}", f"#!/bin/bash\nreal=/usr/bin/{program}\n{script}\n")
         (self.user.folder / "bin" / program).chmod(0o755)
 
-    def occupy(self, *options, running=True):
-        """Another user's job. Returns its id."""
-        job = self.other.shell(
-            "sbatch", "--parsable", "-o", "/dev/null", *options, "--wrap", "sleep 3600"
-        ).stdout.strip()
+    def occupy(self, *options, running=True, user=None):
+        """A job, by default another user's. Returns its id."""
+        job = (
+            (user or self.other)
+            .shell("sbatch", "--parsable", "-o", "/dev/null", *options, "--wrap", "sleep 3600")
+            .stdout.strip()
+        )
         if running:
             until(lambda: self.field(job, "%T") == "RUNNING")
         return job
+
+    def control(self, words):
+        return self.root.shell("scontrol", *words.split()).stdout
 
     def field(self, job, code):
         return self.root.shell("env", "SLURM_TIME_FORMAT=%s", "squeue", "-h", "-j", job, "-o", code).stdout.strip()

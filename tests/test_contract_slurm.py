@@ -39,6 +39,4 @@ def bed(cluster_programs, public):
 
 
 class TestSlurm(Contract):
-    @pytest.mark.xfail(reason="Slurm.trim is not written yet")
-    def test_a_running_job_takes_its_nodes_and_can_be_trimmed_and_cancelled(self, bed, prefix):
-        super().test_a_running_job_takes_its_nodes_and_can_be_trimmed_and_cancelled(bed, prefix)
+    pass

@@ -12,16 +12,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from gapfit.launcher.batch.base import (
-    Allocation,
-    BatchError,
-    BatchSystem,
-    Job,
-    JobState,
-    Order,
-    QueueFullError,
-    RefusedError,
-)
+from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
+from gapfit.launcher.batch.shell import verdict
 from gapfit.launcher.batch.slurm_jobs import LISTING, NICE, REQUESTS, Listed, parse_listing, parse_requests
 from gapfit.launcher.batch.slurm_nodes import SINFO_FORMAT, Node, Wishes, expand, parse_nodes
 from gapfit.launcher.batch.slurm_queue import Reservation, Scene, read_queue
@@ -194,8 +186,7 @@ class Slurm(BatchSystem):
         try:
             output = ask("sbatch", "--parsable", *argv, stdin=script)
         except BatchError as error:
-            kind = QueueFullError if _FULL.search(str(error)) else RefusedError if _REFUSED.search(str(error)) else None
-            raise (kind or BatchError)(str(error)) from None
+            raise verdict(error, _FULL, _REFUSED) from None
         if not (number := re.search(r"^(\d+)(;.*)?$", output, re.MULTILINE)):
             raise BatchError(f"sbatch gave no job id: {output.strip()[-300:]}")
         return number[1]

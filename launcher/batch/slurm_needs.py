@@ -23,6 +23,7 @@ class Need(NamedTuple):
     share: Share | None  # of each node; None: all of it
     pieces: int = 0  # if not 0, it needs this many shares, and several can be on one node
     fewest: int = 1  # nodes, however its pieces lie
+    density: int = 1  # of its shares that a whole node takes
 
 
 def _number(text: str) -> int:
@@ -114,4 +115,5 @@ class Needs:
         piece = asked.share(asked.pieces or nodes)
         if not self._site.says("SelectTypeParameters", "memory"):
             piece = piece._replace(megabytes=0)
-        return Need(nodes, seconds, hosts, required, piece, asked.pieces, asked.fewest)
+        density = size.times(piece) if asked.pieces else 1
+        return Need(nodes, seconds, hosts, required, piece, asked.pieces, asked.fewest, density)

@@ -99,7 +99,7 @@ class _Packing:
         if not left and len(taken) >= need.fewest:
             self._room |= {host: self._room[host].less(share, count) for host, count in taken.items()}
             return 0
-        return max(math.ceil(need.nodes * left / (need.pieces or need.nodes)), need.fewest - len(taken))
+        return max(math.ceil(left / need.density), need.fewest - len(taken))
 
     def _hosts_for(
         self, hosts: frozenset[str], required: frozenset[str], share: Share | None, nodes: int
