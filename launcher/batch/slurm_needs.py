@@ -50,7 +50,8 @@ class _Asked:
         self._job_gres = _gres(request.job_gres) | Counter({k: n * tasks for k, n in _gres(request.task_gres).items()})
         self.fewest = max(least, math.ceil(tasks / per_node) if per_node else 1, len(expand(request.required)))
         self.fixed = bool(per_node) or 0 < _number(request.max_nodes) <= self.fewest
-        self.pieces = 0 if self.fixed or self._node_gres or self._job_gres else self._cpus // self._min_cpus
+        by_node = self.fixed or self._node_memory or self._node_gres or self._job_gres
+        self.pieces = 0 if by_node else self._cpus // self._min_cpus
 
     def share(self, nodes: int) -> Share:
         """Of each node, if it is spread over so many."""

@@ -83,7 +83,9 @@ class _Packing:
         """The whole nodes that it needs as well. If none, it starts without us, and its room is taken."""
         key = need.required or need.hosts, share
         if key not in self._roomy:
-            self._roomy[key] = sorted(self._room.keys() & key[0])
+            hosts, (cores, memory, _) = key
+            rooms = self._room.items()
+            self._roomy[key] = [h for h, it in rooms if it.cores >= cores and it.megabytes >= memory and h in hosts]
         candidates = self._roomy[key]
         left, taken, full = need.pieces or need.nodes, {}, set()
         for host in candidates:
