@@ -1,5 +1,7 @@
 """The console script. Every qsub at a site waits for the filter, so that is reached without loading Typer."""
 
+import gc
+import os
 import sys
 
 
@@ -8,7 +10,8 @@ def main() -> None:
     if words[:1] == ["filter"] and words[1:] not in (["--help"], ["torque", "--help"], ["moab", "--help"]):
         from gapfit.cli.gate import run_filter
 
-        sys.exit(run_filter(words[1:]))
+        gc.disable()  # a short life, which collecting and tidying up would only lengthen
+        os._exit(run_filter(words[1:]))
     from gapfit.cli import main
 
     main.main()

@@ -1,14 +1,18 @@
-"""The submit filter, through the real command. Neither Torque nor Moab runs here: the jobs are written by hand."""
+"""The submit filter, through the real command. Neither Torque nor Moab runs here: the jobs are made up."""
 
 import os
 import pwd
+import re
 import signal
 import subprocess
 import sys
 
 import psutil
 import pytest
-from helpers import until
+from helpers import ROOT, until
+from test_docs import follow
+
+from gapfit.launcher.rules import reader
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 DEBUG = '[queue.debug]\nmax_walltime = "30m"\nmax_nodes = 2\n'
@@ -248,3 +252,19 @@ def test_the_filter_loads_no_other_command(user):
     loaded = user.shell(*argv, stdin="").stderr
     assert "gapfit.launcher.rules.judge" in loaded
     assert [name for name in ("typer", "gapfit.workspace", "jinja2", "xml.") if name in loaded] == []
+
+
+def test_the_operators_page(user):
+    page = (ROOT / "docs/site.md").read_text()
+    assert f"```text\n{follow('docs/site.md', user)}```" in page
+    names = {*reader._SCOPE, *reader._TOP, *reader._LAUNCHER, *reader._DEFAULTS}
+    assert names - set(re.findall(r"`\[?(\w+)", page)) == set()
+
+    wrapper = re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1]
+    user.write("wrapper", wrapper.replace("/opt/gapfit/bin/python", sys.executable).replace("/etc/gapfit/", ""))
+    user.write("broken/tomllib.py", "raise MemoryError")
+    user.env["PYTHONPATH"] = "broken"
+    assert "#PBS -q batch\n" in user.shell("sh", "wrapper", "-A", "abc123", "job.sh", stdin="true\n").stdout
+    with subprocess.Popen(["sh", "wrapper"], cwd=user.folder, env=user.env, stdin=subprocess.PIPE) as shell:
+        until(psutil.Process(shell.pid).children)[0].kill()
+        assert shell.wait() == 1

@@ -92,7 +92,7 @@ def test_caps_by_size_are_merged(site):
         ('require = ["account"]', {}, "set `account` under [batch]", {"account": "abc"}),
         ("min_nodes = 8", {"max_nodes": 4}, "at least 8 nodes", {"max_nodes": 8}),
         ('submit_with = "msub"', {"system": "torque"}, "only through msub", {"system": "slurm"}),
-        ("max_nodes = 2", {"submit_args": ["--nodes=9"]}, "'--nodes=9' in", {"submit_args": ["-C", "gpu"]}),
+        ("max_nodes = 2", {"submit_args": ["--nodes=9"]}, "'--nodes=9' in", {"submit_args": ["-A", "abc"]}),
         (
             "[queue.debug]\nmax_nodes = 2",
             {"system": "pbs", "submit_args": ["-q", "debug"]},

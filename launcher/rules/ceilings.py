@@ -17,9 +17,13 @@ from gapfit.payload.units import format_duration, plural
 DEFAULT_FILE = "/etc/gapfit/site.toml"
 _TIMES = ("poll", "min_time", "max_time", "yield_grace", "start_timeout")
 _FEW = 4  # queued pilots, when `max_queued` is unset
-# Words of `submit_args` that would set what the rules judge.
-_SBATCH_SHAPE = r"-[ANpt]|--(account|nodes|partition|time)(=|$)"
-_QSUB_SHAPE = r"-[Aq]|(-l|.*,)?\s*(walltime|nodes|h_rt)="
+# For each thing that the rules judge: the setting to use, and the words with which sbatch and qsub would override it.
+_OVERRIDES = {
+    "queue": ("queue", r"-p|--partition", r"-q"),
+    "account": ("account", r"-A|--account", r"-A"),
+    "nodes": ("max_nodes", r"-N|--nodes", r"(-l|.*,)?nodes="),
+    "walltime": ("max_time", r"-t|--time(=|$)", r"(-l|.*,)?(walltime|h_rt)="),
+}
 
 
 class Ruling(Struct, frozen=True):
@@ -103,11 +107,11 @@ def _pause(rules: Rules, settings: Settings, scopes: list[Scope]) -> str | None:
         return None
     if settings.system == "torque" and rules.submit_with == "msub":
         return "the site takes jobs only through msub, and pilots are submitted with qsub"
-    if rules.everyone != Scope() or any(rules.named.values()):
-        shape = _SBATCH_SHAPE if settings.system == "slurm" else _QSUB_SHAPE
-        if word := next((word for word in settings.submit_args if re.match(shape, word)), None):
-            cure = "use `queue`, `account`, `max_nodes` or `max_time` instead"
-            return f"{word!r} in `submit_args` cannot be held to the site's rules: {cure}"
+    limited = any(scope.counts_nodes or scope.max_walltime < math.inf for scope in scopes)
+    for name, (setting, sbatch, qsub) in _OVERRIDES.items():
+        pattern = re.compile(sbatch if settings.system == "slurm" else qsub)
+        if rules.named.get(name, limited) and (word := next(filter(pattern.match, settings.submit_args), None)):
+            return f"{word!r} in `submit_args` cannot be held to the site's rules: use `{setting}` instead"
     for scope in scopes:
         for name in ("queue", "account"):
             if name in scope.require and not getattr(settings, name):

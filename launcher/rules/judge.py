@@ -37,7 +37,7 @@ def _add(*names: str) -> str:
 
 def _nodes(scopes: list[Scope], options: dict[str, str], unclear: str | None) -> int:
     """The job's nodes, checked. They are only counted if some rule depends on them."""
-    if not (bound := [scope for scope in scopes if scope.min_nodes or scope.max_nodes or scope.limits]):
+    if not (bound := [scope for scope in scopes if scope.counts_nodes]):
         return 1
     if unclear:
         raise Refusal(f"limits {bound[0].whom} count nodes, and {unclear} hides them: please use -l nodes=COUNT")

@@ -8,9 +8,8 @@ Additions are spliced into the bytes that came, since writing the tree out again
 import os
 import re
 from collections.abc import Callable, Sequence
-from html import escape
 from typing import Any
-from xml.etree.ElementTree import Element, TreeBuilder
+from xml.etree.ElementTree import Element, TreeBuilder, tostring
 
 from defusedxml.common import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser, ParseError
@@ -165,4 +164,6 @@ def _add_directives(document: _Document, submit: Element, added: dict[str, str])
 
 
 def _element(tag: str, text: str) -> bytes:
-    return f"<{tag}>{escape(text, quote=False)}</{tag}>".encode()
+    element = Element(tag)
+    element.text = text
+    return tostring(element, encoding="unicode").encode()

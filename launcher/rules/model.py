@@ -30,6 +30,10 @@ class Scope(Struct, frozen=True):
     max_walltime: float = math.inf
     limits: list[Cap] = []  # narrowest first
 
+    @property
+    def counts_nodes(self) -> bool:
+        return bool(self.min_nodes or self.max_nodes or self.limits)
+
     def longest(self, nodes: int) -> float:
         return min(self.max_walltime, capped(self.limits, nodes))
 
