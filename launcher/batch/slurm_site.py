@@ -160,7 +160,7 @@ class Site:
         limits, modes = {row[0]: row[1] for row in rows}, {row[0]: row[3] for row in rows}
         most = limits.get(self.ours.qos) or limits.get(qos) or most  # the first that is set overrides the others
         preempted = any(qos in row[2].split(",") for row in rows) and self.says("PreemptType", "qos")
-        enforced = most.isdigit() and self.says("AccountingStorageEnforce", "limits")
+        enforced = most.isdigit() and most != "0" and self.says("AccountingStorageEnforce", "limits")
         return Terms(int(most) if enforced else None, preempted and modes.get(qos) != "off")
 
     def warnings(self) -> list[str]:
