@@ -2,11 +2,12 @@
 
 import os
 import re
+import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from gapfit.payload.errors import FieldError, InputError, suggest
-from gapfit.payload.model import LOGS, Input, Output, Payload, is_glob
+from gapfit.payload.model import LOGS, Checkpoint, Input, Output, Payload, is_glob
 from gapfit.payload.units import parse_duration
 
 T = TypeVar("T")
@@ -75,6 +76,32 @@ def table(value: Any) -> dict[str, Any]:
     return value
 
 
+def signal_number(value: Any) -> int:
+    word = text(value).strip()
+    names = {name.removeprefix("SIG"): int(number) for name, number in signal.Signals.__members__.items()}
+    if re.fullmatch("[0-9]{1,3}", word) and int(word) in signal.valid_signals():
+        return int(word)
+    if (name := word.upper().removeprefix("SIG")) not in names:
+        raise InputError(f"there is no signal {word!r}: {suggest(name, map(str.lower, names))}")
+    return names[name]
+
+
+def _catchable(value: Any) -> int:
+    if (number := signal_number(value)) in (signal.SIGKILL, signal.SIGSTOP):
+        raise InputError(f'no program can save on {signal.Signals(number).name}: choose another, like "USR1"')
+    return number
+
+
+def _checkpoint(value: Any) -> Checkpoint | None:
+    if isinstance(value, str) and value.lower() in ("true", "false"):  # a table's cell
+        value = value.lower() == "true"
+    if isinstance(value, bool):
+        return Checkpoint() if value else None
+    if not isinstance(value, dict):
+        raise InputError(f'expected true, false or a table like {{ signal = "USR1", grace = "30s" }}, not {value!r}')
+    return Checkpoint(**check_fields(value, {"signal": _catchable, "grace": duration}))
+
+
 def _program(value: Any) -> list[str]:
     if (checked := words(value)) and not checked[0].strip():
         raise InputError("its first word is empty, and must name a program")
@@ -128,6 +155,7 @@ class Checker:
             "timeout": duration,
             "retries": whole(0),
             "priority": whole(-(10**9)),
+            "checkpoint": _checkpoint,
             "inputs": self._inputs,
             "outputs": _each(self._output),
         }

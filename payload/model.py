@@ -1,5 +1,7 @@
 """A payload as it is stored and run: checked, with absolute paths and times in seconds."""
 
+from signal import SIGUSR1
+
 from msgspec import Struct, msgpack
 
 LOGS = ("stdout", "stderr")
@@ -16,8 +18,8 @@ class Output(Struct, frozen=True, omit_defaults=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    signal: int
-    grace: float
+    signal: int = int(SIGUSR1)
+    grace: float = 30.0
 
 
 class Payload(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -39,5 +39,5 @@ class Outcome(StrEnum):
     KILLED = "killed"  # on the user's order
     CUT = "cut"  # its pilot was stopped
     EXPIRED = "expired"  # its pilot's time ran out
-    SAVED = "saved"  # cut short, after the chance to checkpoint
+    SAVED = "saved"  # cut short, and it ended by itself within the grace of its checkpoint
     LOST = "lost"  # its pilot ended without a word

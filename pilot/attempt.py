@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gapfit.payload.model import Origin, decode_payload, sandbox_path
 from gapfit.payload.states import Outcome
+from gapfit.pilot import sandbox
 from gapfit.pilot.records import Assignment, Finished
 from gapfit.pilot.spawn import Env
 from gapfit.pilot.trees import Tree
@@ -19,6 +20,14 @@ class Step(NamedTuple):
     argv: list[str]
     cwd: str
     ours: bool  # the program is gapfit's choice, not the user's
+
+
+class Chore(NamedTuple):
+    """What comes before the command. It is a process, so that it holds up no other payload, and can be killed."""
+
+    argv: list[str]
+    failure: str
+    target: str | None = None  # a path whose folder it needs
 
 
 def describe_exit(status: int) -> tuple[int, str | None]:
@@ -35,26 +44,45 @@ class Attempt:
         self.origin = origin
         self.slots = slots
         self.payload = decode_payload(assignment.spec)
-        self.sandbox = sandbox_path(pilot_folder, assignment.id, assignment.attempt)
+        self._own = sandbox_path(pilot_folder, assignment.id, assignment.attempt)
+        self.sandbox = assignment.resume_in or self._own
         self.base = origin.env  # replaced by the exports of its setup
         self.started = time.time()
         self.clock = time.monotonic()
-        self.copied = 0  # how many inputs are in the sandbox
+        self.chores: list[Chore] = []
+        self.resumable = False  # it has a checkpoint, and its command has run in this sandbox
+        self.saving = False  # it has taken its checkpoint's signal, and its grace is not over
         self.tree: Tree | None = None
         self.verdict: tuple[Outcome, str] | None = None  # set when we end it
 
     @property
-    def copying(self) -> bool:
-        return self.copied < len(self.payload.inputs)
+    def commanding(self) -> bool:
+        """Whether its tree is that of its command."""
+        return self.tree is not None and not self.chores
+
+    def prepare(self) -> bool:
+        """Returns False if the sandbox to resume in is gone."""
+        if not sandbox.prepare(self._own, self.assignment.resume_in):
+            return False
+        if self.assignment.resume_in:
+            self.resumable = True
+            if wait := sandbox.busy_for(self.sandbox):
+                self.chores.append(Chore(["sleep", f"{wait:.1f}"], "cannot wait for its last attempt to end"))
+            return True
+        for source in self.payload.inputs:
+            target = f"{self.sandbox}/{source.name}"
+            argv = ["cp", "-RLT", "--reflink=auto", "--", source.url, target]
+            self.chores.append(Chore(argv, f"cannot copy its input {source.name!r}", target))
+        return True
 
     def next_step(self) -> Step:
         payload = self.payload
-        if self.copying:
-            # A process of its own, so that a slow copy holds up no other payload, and can be killed.
-            source = payload.inputs[self.copied]
-            target = f"{self.sandbox}/{source.name}"
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            return Step(["cp", "-RLT", "--reflink=auto", "--", source.url, target], self.sandbox, ours=True)
+        if self.chores:
+            if target := self.chores[0].target:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+            return Step(self.chores[0].argv, self.sandbox, ours=True)
+        if self.resumable:
+            sandbox.mark_saving(self.sandbox, False)
         self.clock = time.monotonic()
         cwd = payload.cwd or (self.sandbox if payload.inputs or payload.outputs else self.origin.folder)
         if isinstance(payload.command, list):
@@ -88,6 +116,7 @@ class Attempt:
 
     def result(self, rank: int, exit_code: int | None, error: str | None) -> Finished:
         outcome, error = self.verdict or (Outcome.FAILED if error else Outcome.SUCCEEDED, error)
+        outcome = Outcome.SAVED if self.saving else outcome
         cpu, peak = self.tree.usage if self.tree else (0.0, 0)
-        wall, given = time.monotonic() - self.clock, self.assignment
-        return Finished(given.id, given.turn, rank, self.started, outcome, wall, cpu, peak, exit_code, error)
+        usage, given = (time.monotonic() - self.clock, cpu, peak), self.assignment
+        return Finished(given.id, given.turn, rank, self.started, outcome, *usage, exit_code, error, self.resumable)

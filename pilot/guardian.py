@@ -1,12 +1,13 @@
 """The guardian: a small process beside each worker, which runs the process manager.
 
 It is started before MPI is, so payloads inherit nothing of MPI's. It has a session of its own, so it outlives a
-worker that is killed, and then kills everything that it started.
+worker that is killed, and then kills everything that it started, once checkpoint payloads have had a moment to save.
 
     python -m gapfit.pilot.guardian PILOT_FOLDER      (standard input is a socket to the worker)
 """
 
 import gc
+import math
 import os
 import select
 import signal
@@ -23,12 +24,24 @@ from gapfit.pilot.trees import kill_all_below
 REPORT_INTERVAL = 0.1  # while it has work queued; a guardian with an empty slot reports at once
 
 
-def _serve(manager: ProcessManager, channel: Channel) -> bool:
-    """Whether it ended as it was told to."""
+def _catch_signals() -> int:
+    """Returns a descriptor from which their numbers can be read."""
     wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    return wakeup
+
+
+def _wind_up(manager: ProcessManager, wakeup: int) -> None:
+    manager.abandon()
+    while (due := manager.step()) < math.inf and not manager.done:
+        if select.select([wakeup], [], [], max(due - time.monotonic(), 0))[0]:
+            os.read(wakeup, 4096)
+
+
+def _serve(manager: ProcessManager, channel: Channel, wakeup: int) -> bool:
+    """Whether it ended as it was told to."""
     due = next_report = 0.0
     while not channel.closed:
         timeout = min(max(due - time.monotonic(), 0), 3600)
@@ -61,7 +74,9 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # which payloads inherit
     gc.freeze()
     try:
-        orderly = _serve(ProcessManager(sys.argv[1]), channel)
+        manager, wakeup = ProcessManager(sys.argv[1]), _catch_signals()
+        if not (orderly := _serve(manager, channel, wakeup)):
+            _wind_up(manager, wakeup)
     finally:
         kill_all_below()
     os._exit(0 if orderly else 1)

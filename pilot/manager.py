@@ -14,7 +14,7 @@ import msgspec
 from gapfit.payload.model import LOGS, Origin
 from gapfit.payload.states import Outcome
 from gapfit.payload.units import format_duration
-from gapfit.pilot import records, setups
+from gapfit.pilot import records, sandbox, setups
 from gapfit.pilot.attempt import Attempt, describe_exit
 from gapfit.pilot.records import Assignment, Finished, Report, Returned, Started
 from gapfit.pilot.spawn import Env, make_folder, spawn
@@ -24,10 +24,14 @@ GRACE = 2.0  # from SIGTERM to SIGKILL
 PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes back to rank 0
 # A scheduler that ends a job signals all its processes, in no set order. If a payload's death could be that, its
 # result is held until this process would have had the signal too, so that it is not recorded as a failure.
+# Any end of a checkpoint payload could be that, since it may save and exit with 0.
 HOLD = 1.0
 _SUSPECT_EXITS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EAGAIN, errno.ENOMEM)
 _DEVICES = (b"CUDA_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES", b"ZE_AFFINITY_MASK")
+_EXPIRED = Outcome.EXPIRED, "cut short: its pilot's time ran out"
+_STOPPED = Outcome.CUT, "cut short: its pilot was stopped"
+_ORPHANED = Outcome.CUT, "cut short: its pilot no longer heard from the launcher"
 
 SetupKey = tuple[int, str]
 
@@ -96,19 +100,33 @@ class ProcessManager:
                     self._end(self._attempts[number], Outcome.KILLED, "killed on request")
             case records.Signal(ids, number):
                 for attempt in map(self._attempts.get, ids):
-                    if attempt and attempt.tree and not attempt.copying:
-                        self._forest.signal(attempt.tree, number)
-            case records.Stop(expired=True):
-                self._stop(Outcome.EXPIRED, "cut short: its pilot's time ran out")
-            case records.Stop():
-                self._stop(Outcome.CUT, "cut short: its pilot was stopped")
+                    if attempt and attempt.tree and attempt.commanding:
+                        if (checkpoint := attempt.payload.checkpoint) and checkpoint.signal == number:
+                            self._cut(attempt, Outcome.CUT, "cut short: it was sent its checkpoint's signal")
+                        else:
+                            self._forest.signal(attempt.tree, number)
+            case records.Save(ids, expired):
+                self._give_back(set(ids))
+                for number in self._attempts.keys() & ids:
+                    self._cut(self._attempts[number], *(_EXPIRED if expired else _ORPHANED))
+            case records.Stop(expired, grace):
+                self._stop(*(_EXPIRED if expired else _STOPPED), grace)
+
+    def abandon(self) -> None:
+        """Nobody will hear any more results. Kill all but checkpoint payloads, which get a last chance to save."""
+        self._stop(*_STOPPED, sandbox.LAST_CHANCE)
+        for tree, owner in self._owners.items():
+            if isinstance(owner, Attempt) and owner.resumable and owner.commanding:
+                sandbox.mark_saving(owner.sandbox, True)
+            else:
+                self._graces[tree] = 0.0
 
     def step(self) -> float:
         """Reap, start and time out. Returns when, on the monotonic clock, to call again if no child ends."""
         now = time.monotonic()
         if self._limits or self._graces:
             self._enforce_times(now)
-        for tree in self._forest.reap(spare=self._graces):
+        for tree in self._forest.reap(spare=self._spares):
             self._limits.pop(tree, None)
             self._graces.pop(tree, None)
             owner = self._owners.pop(tree)
@@ -136,12 +154,19 @@ class ProcessManager:
                 self._tell(Returned(assignment.id, assignment.turn))
         self._queue = deque(entry for entry in self._queue if entry[1].id not in ids)
 
-    def _stop(self, outcome: Outcome, reason: str) -> None:
+    def _spares(self, tree: Tree) -> bool:
+        """A scheduler's SIGTERM may kill a checkpoint payload's shell before it reaches us, while the child saves."""
+        owner = self._owners[tree]
+        if isinstance(owner, Attempt) and owner.resumable and describe_exit(tree.status or 0)[0] in _SUSPECT_EXITS:
+            self._graces.setdefault(tree, time.monotonic() + HOLD)
+        return tree in self._graces
+
+    def _stop(self, outcome: Outcome, reason: str, grace: float) -> None:
         self.stopping = True
         while self._held:
             self._tell(msgspec.structs.replace(self._held.popleft()[1], outcome=outcome, error=reason))
         for attempt in list(self._attempts.values()):
-            self._end(attempt, outcome, reason)
+            self._cut(attempt, outcome, reason, grace)
         for tree in self._owners:
             self._terminate(tree)
 
@@ -149,15 +174,17 @@ class ProcessManager:
         slots = self._free[: assignment.cores]
         attempt = Attempt(assignment, self._origins[assignment.origin], self._folder, slots)
         try:
-            make_folder(attempt.sandbox)
+            found = attempt.prepare()
         except OSError as error:
             self._tell(Returned(assignment.id, assignment.turn))
             self._fault = f"cannot make the sandbox {attempt.sandbox}: {error.strerror}"
             return
         del self._free[: assignment.cores]
         self._attempts[assignment.id] = attempt
-        self._tell(Started(assignment.id, assignment.turn, self._seat.rank, attempt.started))
-        if attempt.payload.setup is None:
+        self._announce(attempt)
+        if not found:
+            self._end(attempt, Outcome.CUT, "its sandbox is gone, so it starts afresh")
+        elif attempt.payload.setup is None:
             self._advance(attempt)
         elif (key := (assignment.origin, attempt.payload.setup)) in self._exports:
             attempt.base = self._exports[key]
@@ -166,6 +193,10 @@ class ProcessManager:
             self._setups[key].waiting.append(attempt)
         else:
             self._run_setup(key, attempt)
+
+    def _announce(self, attempt: Attempt) -> None:
+        given = attempt.assignment
+        self._tell(Started(given.id, given.turn, self._seat.rank, attempt.started, attempt.resumable))
 
     def _advance(self, attempt: Attempt) -> None:
         cpus = {cpu for slot in attempt.slots for cpu in self._seat.slots[slot]}
@@ -177,8 +208,11 @@ class ProcessManager:
             return
         tree = attempt.tree = self._forest.add(pid, b"GAPFIT_SANDBOX=" + attempt.sandbox.encode())
         self._owners[tree] = attempt
-        if attempt.payload.timeout and not attempt.copying:
-            self._limits[tree] = attempt.clock + attempt.payload.timeout
+        if attempt.payload.timeout and attempt.commanding:
+            self._limits[tree] = attempt.clock + attempt.payload.timeout - attempt.assignment.spent
+        if attempt.payload.checkpoint and attempt.commanding:
+            attempt.resumable = True
+            self._announce(attempt)
 
     def _not_started(self, attempt: Attempt, error: OSError) -> None:
         reason = f"cannot start: {error.filename}: {error.strerror}"
@@ -188,24 +222,44 @@ class ProcessManager:
 
     def _step_ended(self, attempt: Attempt, tree: Tree) -> None:
         code, error = describe_exit(tree.status or 0)
-        if not attempt.copying:
+        if attempt.commanding:
             self._finish(attempt, code, error or attempt.missing_output())
         elif error or attempt.verdict:
-            self._finish(attempt, code, f"cannot copy its input {attempt.payload.inputs[attempt.copied].name!r}")
+            self._finish(attempt, code, attempt.chores[0].failure)
         else:
-            attempt.copied += 1
+            del attempt.chores[0]
             self._advance(attempt)
 
     def _finish(self, attempt: Attempt, exit_code: int | None, error: str | None) -> None:
         del self._attempts[attempt.assignment.id]
         self._free += attempt.slots
         result = attempt.result(self._seat.rank, exit_code, error)
-        if exit_code in _SUSPECT_EXITS and not attempt.verdict:
+        if attempt.resumable and attempt.commanding and self.stopping:
+            sandbox.mark_saving(attempt.sandbox, False)
+        if (exit_code in _SUSPECT_EXITS or attempt.resumable) and not attempt.verdict:
             self._held.append((time.monotonic() + HOLD, result))
         else:
             self._tell(result)
 
+    def _cut(self, attempt: Attempt, outcome: Outcome, reason: str, longest: float = math.inf) -> None:
+        """End it through its checkpoint, if it has one."""
+        checkpoint, tree = attempt.payload.checkpoint, attempt.tree
+        if not (checkpoint and tree and attempt.commanding):
+            self._end(attempt, outcome, reason)
+            return
+        due = time.monotonic() + min(checkpoint.grace, longest)
+        if attempt.verdict:
+            self._graces[tree] = min(due, self._graces.get(tree, 0.0))
+            return
+        self._graces[tree] = due
+        self._limits.pop(tree, None)
+        attempt.saving = self._forest.ask(tree, checkpoint.signal)
+        attempt.verdict = outcome, reason + ", and it does not handle its checkpoint's signal" * (not attempt.saving)
+
     def _end(self, attempt: Attempt, outcome: Outcome, reason: str) -> None:
+        if attempt.saving and attempt.tree:
+            attempt.saving, attempt.verdict = False, None
+            del self._graces[attempt.tree]
         attempt.verdict = attempt.verdict or (outcome, reason)
         if attempt.tree:
             self._terminate(attempt.tree)
@@ -232,6 +286,9 @@ class ProcessManager:
         for tree in [tree for tree, due in self._graces.items() if due <= now]:
             del self._graces[tree]
             self._forest.signal(tree, signal.SIGKILL)
+            if isinstance(owner := self._owners[tree], Attempt) and owner.saving and owner.verdict:
+                outcome, reason = owner.verdict
+                owner.saving, owner.verdict = False, (outcome, f"{reason}, and it was killed when its grace was over")
 
     def _run_setup(self, key: SetupKey, attempt: Attempt) -> None:
         self._setups_run += 1

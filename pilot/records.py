@@ -30,6 +30,8 @@ class Assignment(Struct, array_like=True, gc=False):
     origin: int
     spec: Raw  # a Payload, which only the guardian decodes
     grace: float = 0.0  # of its checkpoint; 0: it has none
+    resume_in: str | None = None  # the sandbox of an earlier attempt, to go on in
+    spent: float = 0.0  # how long it has run there
 
 
 class Assign(Record):
@@ -111,6 +113,7 @@ class Started(Record):
     turn: int
     rank: int
     time: float
+    resumable: bool = False  # it has a checkpoint, and its command has run in this sandbox; told anew when so
 
 
 class Finished(Record):
@@ -126,6 +129,7 @@ class Finished(Record):
     peak: int
     exit_code: int | None
     error: str | None
+    resumable: bool = False
 
 
 class Returned(Record):

@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -36,11 +36,31 @@ def children(pid: int) -> list[int]:
     return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def _signal_below(roots: Iterable[int], number: int) -> set[int]:
-    """Signal whole process groups, which a fork cannot outrun. Returns the sessions that were met."""
-    pids, groups, sessions = list(roots), set(), set()
+def _family(roots: Iterable[int]) -> list[int]:
+    """These and all below them, parents first."""
+    pids = list(roots)
     for pid in pids:
         pids += children(pid)
+    return pids
+
+
+def _handles(pid: int, number: int) -> bool:
+    """Whether it catches the signal, or blocks it to take it when it likes."""
+    lines = _read(f"/proc/{pid}/status").splitlines()
+    return any(int(line[7:], 16) >> (number - 1) & 1 for line in lines if line.startswith((b"SigCgt:", b"SigBlk:")))
+
+
+def _is_filter(pid: int) -> bool:
+    """Like `tee`: it reads a pipe, and so ends after whatever writes to that."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/0").startswith("pipe:") and not children(pid)
+    return False
+
+
+def _signal_below(roots: Iterable[int], number: int) -> set[int]:
+    """Signal whole process groups, which a fork cannot outrun. Returns the sessions that were met."""
+    groups, sessions = set(), set()
+    for pid in _family(roots):
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(pid))
             sessions.add(os.getsid(pid))
@@ -91,11 +111,24 @@ class Forest:
         return tree
 
     def signal(self, tree: Tree, number: int) -> None:
-        self._find_strays()
-        roots = [pid for pid, owners in self._strays.items() if owners == {tree}]
-        tree.sessions |= _signal_below(roots + [tree.root] * (tree.status is None), number)
+        tree.sessions |= _signal_below(self._roots(tree), number)
 
-    def reap(self, *, spare: Iterable[Tree] = ()) -> list[Tree]:
+    def ask(self, tree: Tree, number: int) -> bool:
+        """Signal a tree so that it can answer. Returns whether any of its processes handles the signal.
+
+        A shell gets it before its child, and so dies before it could go on to its next command. A filter that would
+        die of it is left out, or the program that writes to it would die of SIGPIPE.
+        """
+        handles = {pid: _handles(pid, number) for pid in _family(self._roots(tree))}
+        heard = any(handles.values())
+        for pid in [pid for pid in handles if handles[pid] or not (heard and _is_filter(pid))]:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                tree.sessions.add(os.getsid(pid))
+                os.kill(pid, number)
+                os.kill(pid, signal.SIGCONT)
+        return heard
+
+    def reap(self, *, spare: Callable[[Tree], bool]) -> list[Tree]:
         """The trees of which nothing is left. What outlives its root is killed, unless its tree is to be spared."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
@@ -114,9 +147,14 @@ class Forest:
                         owners.discard(tree)
                 if {tree} in self._strays.values():
                     self._ending.append(tree)
-            for tree in set(self._ending).difference(spare):
-                self.signal(tree, signal.SIGKILL)
+            for tree in self._ending:
+                if not spare(tree):
+                    self.signal(tree, signal.SIGKILL)
         return [tree for tree in gone if tree not in self._ending]
+
+    def _roots(self, tree: Tree) -> list[int]:
+        self._find_strays()
+        return [tree.root] * (tree.status is None) + [pid for pid, owners in self._strays.items() if owners == {tree}]
 
     def _find_strays(self) -> None:
         listing = b""

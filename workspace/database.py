@@ -27,13 +27,14 @@ CREATE TABLE counts (state, pilot, shape, count, PRIMARY KEY (state, pilot, shap
 CREATE TABLE specs (id INTEGER PRIMARY KEY, campaign, key, origin, spec, UNIQUE (campaign, key));
 CREATE TABLE payloads (
     id INTEGER PRIMARY KEY, state, pilot, shape, stages_in, stages_out,
-    retries, turn, attempt, crashes, lone_crashes, company, undelivered, killed, superseded, error
+    retries, turn, attempt, crashes, lone_crashes, company, undelivered, killed, superseded, error, resume_in, spent
 );
 CREATE INDEX payloads_by_state ON payloads (state, pilot, shape);
 CREATE TABLE attempts (
     payload, number, pilot, host, rank, started, outcome, wall_seconds, cpu_seconds, peak_memory_bytes,
     exit_code, error, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
+CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;
 CREATE TABLE outbox (pilot, offset, frame);
 CREATE TABLE replies (request TEXT PRIMARY KEY, time, reply);

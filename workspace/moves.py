@@ -6,12 +6,19 @@ from gapfit.workspace.records import Row, Shape, coarse
 from gapfit.workspace.store import Order, Store
 
 
+def forget_checkpoint(row: Row) -> None:
+    """Its next attempt starts from nothing, in a new sandbox."""
+    row.resume_in, row.spent = None, 0.0
+
+
 def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
     """Give a row a fresh start under this payload's fields. Returns the shape to move it to."""
     row.stages_in = bool(payload.inputs)
     row.stages_out = any(output.url for output in payload.outputs)
     row.retries, row.killed, row.error = payload.retries, False, None
     row.crashes = row.lone_crashes = row.company = 0
+    if not payload.checkpoint:
+        forget_checkpoint(row)
     grace = coarse(payload.checkpoint.grace) if payload.checkpoint else 0.0
     return Shape(campaign, payload.priority, payload.cores, coarse(payload.time), grace=grace)
 
@@ -23,6 +30,8 @@ def release(store: Store, row: Row, shape: Shape | None = None) -> None:
         state, row.error = State.CANCELLED, "killed on request"
     elif store.shapes[row.shape].removed:
         state, row.error = State.CANCELLED, "no longer in its campaign's file"
+    if row.superseded:
+        forget_checkpoint(row)
     row.killed = row.superseded = False
     store.move(row, state, pilot=0, shape=shape)
 
@@ -41,6 +50,7 @@ def revive(store: Store, row: Row, shape: Shape) -> None:
     """Give an ended payload another go, or only its stage-out if that is all that failed."""
     state = State.STAGING_OUT if row.undelivered else State.READY
     row.undelivered = False
+    forget_checkpoint(row)
     store.move(row, state, shape=shape)
 
 

@@ -58,6 +58,8 @@ class Row(Struct, gc=False):
     killed: bool = False  # it is cancelled when its pilot lets go of it
     superseded: bool = False  # it has changed since its pilot got it, so that result is void
     error: str | None = None
+    resume_in: str | None = None  # the sandbox that holds its checkpoint, from the workspace's root
+    spent: float = 0.0  # the wall time of its earlier attempts there
 
 
 class Attempt(Struct, gc=False):

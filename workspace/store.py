@@ -117,7 +117,17 @@ class Store:
         return f"{self.root}/pilots/{number}"
 
     def sandbox(self, pilot: int, payload: int, attempt: int) -> str:
+        statement = "SELECT sandbox FROM resumptions WHERE payload=? AND attempt=?"
+        if attempt > 1 and (resumed := self._sql.execute(statement, (payload, attempt)).fetchone()):
+            return f"{self.root}/{resumed[0]}"
         return sandbox_path(self.pilot_folder(pilot), payload, attempt)
+
+    def note_sandbox(self, row: Row) -> None:
+        """Remember whether the attempt that it is about to be given out for resumes an earlier one."""
+        if row.resume_in:
+            self._sql.execute("REPLACE INTO resumptions VALUES (?,?,?)", (row.id, row.attempt + 1, row.resume_in))
+        elif row.attempt:
+            self._sql.execute("DELETE FROM resumptions WHERE payload=? AND attempt=?", (row.id, row.attempt + 1))
 
     def shape_id(self, shape: Shape) -> int:
         if (number := self._shape_ids.get(shape)) is None:

@@ -101,11 +101,14 @@ class Feeder:
         if count <= 0 or (0, number) not in store.counts[State.READY]:
             return 0
         rows = store.take(State.READY, 0, number, count)
+        direct = []
         for row in rows:
-            if row.stages_in:
+            if row.stages_in and not row.resume_in:
                 row.turn += 1
                 store.move(row, State.STAGING_IN, pilot=pilot.id)
-        if direct := [row for row in rows if not row.stages_in]:
+            else:
+                direct.append(row)
+        if direct:
             self._post.assign(pilot, direct)
         stock.add(number, store.shapes[number], len(rows))
         return len(rows)

@@ -54,7 +54,9 @@ class Post:
             shape = store.shapes[row.shape]
             row.turn += 1
             terms = row.id, row.turn, row.attempt + 1, shape.priority, shape.cores, times[row.shape], row.company
-            assignments.append(records.Assignment(*terms, origin, msgspec.Raw(spec), shape.grace))
+            resumes = row.resume_in and f"{store.root}/{row.resume_in}"
+            assignments.append(records.Assignment(*terms, origin, msgspec.Raw(spec), shape.grace, resumes, row.spent))
+            store.note_sandbox(row)
             store.move(row, State.ASSIGNED, pilot=pilot.id)
         self.send(pilot, records.Assign(assignments))
 

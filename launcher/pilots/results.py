@@ -3,10 +3,11 @@
 import os
 import time
 
+from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import IN_PILOT, Outcome, State
 from gapfit.payload.units import format_duration
 from gapfit.pilot.records import Finished, Returned, Started
-from gapfit.workspace.moves import release
+from gapfit.workspace.moves import forget_checkpoint, release
 from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, coarse
 from gapfit.workspace.store import Store
 
@@ -31,7 +32,7 @@ def finish(store: Store, row: Row, wall: float) -> None:
     store.move(row, State.FINISHED, pilot=0)
     campaign = store.campaigns[store.shapes[row.shape].campaign]
     campaign.succeeded += 1
-    campaign.seconds += wall
+    campaign.seconds += wall + row.spent
     campaign.succeeded_at = time.time()
     store.save(campaign)
 
@@ -40,6 +41,13 @@ def _start(store: Store, row: Row) -> None:
     if row.state == State.ASSIGNED:
         row.attempt += 1
         store.move(row, State.RUNNING)
+
+
+def _keep_sandbox(store: Store, row: Row) -> None:
+    """Its command has started, so from now on its sandbox may hold a checkpoint."""
+    if store.shapes[row.shape].checkpoint:
+        row.resume_in = os.path.relpath(store.sandbox(row.pilot, row.id, row.attempt), store.root)
+        store.move(row, row.state)
 
 
 def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
@@ -56,6 +64,10 @@ def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
 
 
 def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
+    if not result.resumable or result.outcome == Outcome.FAILED:
+        forget_checkpoint(row)
+    elif result.outcome != Outcome.SUCCEEDED and row.resume_in:
+        row.spent += result.wall
     if result.outcome == Outcome.SUCCEEDED and not row.superseded:
         if row.stages_out:
             row.killed = False  # too late
@@ -84,6 +96,8 @@ def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned
                 release(store, row)
         elif row.state in (State.ASSIGNED, State.RUNNING):
             _start(store, row)
+            if event.resumable:
+                _keep_sandbox(store, row)
             pilot.worked = True
             where = row.id, row.attempt, pilot.id, pilot.hosts[event.rank], event.rank
             if isinstance(event, Started):
@@ -99,7 +113,8 @@ def salvage(store: Store, pilot: Pilot, *, crashed: bool) -> None:
     rows = store.held_by(pilot.id, IN_PILOT)
     for row in rows:
         # A payload can end its worker before its start is reported, but not before its sandbox is made.
-        if row.state == State.ASSIGNED and os.path.isdir(store.sandbox(pilot.id, row.id, row.attempt + 1)):
+        made = sandbox_path(store.pilot_folder(pilot.id), row.id, row.attempt + 1)
+        if row.state == State.ASSIGNED and os.path.isdir(made):
             _start(store, row)
             store.record(Attempt(row.id, row.attempt, pilot.id))
             pilot.worked = True
