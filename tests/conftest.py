@@ -9,6 +9,7 @@ import pytest
 from cluster import Cluster, why_not
 from helpers import ROOT, User
 from hypothesis import settings
+from pbs_cluster import PbsCluster
 
 pytest.register_assert_rewrite("contract")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -72,3 +73,20 @@ def cluster(cluster_programs, public, request):
     started = Cluster(Path(tempfile.mkdtemp(dir=public)), cluster_programs, getattr(request, "param", ""))
     yield started
     started.stop()
+
+
+@pytest.fixture(scope="session")
+def pbs_server(request, public):
+    """One OpenPBS of eight nodes for all tests, since it is slow to start."""
+    if not os.environ.get("PBS_EXEC") or os.geteuid():
+        pytest.skip("needs root, and PBS_EXEC naming an installed OpenPBS")
+    started = PbsCluster(Path(tempfile.mkdtemp(dir=public)), request.getfixturevalue("public_programs"))
+    yield started
+    started.testbed("stop")
+
+
+@pytest.fixture
+def pbs(pbs_server):
+    """That OpenPBS, with no jobs, and a user in a new folder."""
+    yield pbs_server
+    pbs_server.reset()

@@ -1,0 +1,106 @@
+"""A PBS server's queues: their limits, and the hosts that each may use."""
+
+import math
+import os
+import pwd
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.pbs_nodes import Chunk, Hosts, partition_of
+from gapfit.launcher.batch.pbs_output import Record, is_on, listing, span
+from gapfit.payload.errors import FieldError, suggest
+
+
+class Bounds(NamedTuple):
+    least: float
+    most: float
+
+
+@cache
+def user_name() -> str:
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
+def is_reservation(queue: str) -> bool:
+    return bool(re.fullmatch(r"[RSM]\d+", queue))
+
+
+def _own_limit(text: str) -> float:
+    """Ours, from a list like `[u:PBS_GENERIC=10],[u:alice=5],[o:PBS_ALL=100]`."""
+    limits = {name: float(count) for name, count in re.findall(r"\[([uo]:[^=\]]+)=(\d+)\]", re.sub(r'[\s"]', "", text))}
+    ours = limits.get(f"u:{user_name()}", limits.get("u:PBS_GENERIC", math.inf))
+    return min(ours, limits.get("o:PBS_ALL", math.inf))
+
+
+def job_limits(record: Record) -> tuple[float, float]:
+    """How many jobs a queue or server lets us have in all, and running."""
+    queued = min(_own_limit(record.get("max_queued", "")), float(record.get("max_queuable", math.inf)))
+    older = (float(record.get(name, math.inf)) for name in ("max_user_run", "max_running"))
+    return queued, min(_own_limit(record.get("max_run", "")), *older)
+
+
+class Site:
+    def __init__(self, queue: str | None) -> None:
+        if not (servers := listing("Server", "qstat", "-B", "-f")):
+            raise BatchError("qstat listed no server")
+        self.server = next(iter(servers.values()))
+        self.queues = listing("Queue", "qstat", "-Q", "-f")
+        if not (name := queue or self.server.get("default_queue")):
+            raise FieldError("system", f"PBS has no default queue: set `queue` to one of {', '.join(self.queues)}")
+        if name not in self.queues:
+            raise FieldError("queue", f"PBS has no queue {name!r}: {suggest(name, self.queues)}")
+        self.queue: str = name
+        self.targets = list(self._targets(name, set())) or [name]
+
+    def _targets(self, name: str, seen: set[str]) -> Iterator[str]:
+        """The queues in which a job may end up, by way of any routing queues."""
+        if name in self.queues and name not in seen:
+            seen.add(name)
+            if not (onward := self.queues[name].get("route_destinations")):
+                yield name
+            for destination in re.findall(r"([^,@\s]+)(?:@[^,]*)?", onward or ""):
+                yield from self._targets(destination, seen)
+
+    @property
+    def blind(self) -> bool:
+        return not is_on(self.server, "query_other_jobs")
+
+    def runs(self, queue: str) -> bool:
+        """Whether the scheduler starts this queue's jobs now."""
+        record = self.queues.get(queue, {})
+        return is_on(self.server, "scheduling") and is_on(record, "started") and "route_destinations" not in record
+
+    def bounds(self, resource: str) -> Bounds:
+        """On a pilot's `walltime` or `nodect`. Behind a routing queue, one target that takes it is enough."""
+
+        def own(record: Record) -> Bounds:
+            least, most = (span(record.get(f"resources_{end}", {}).get(resource)) for end in ("min", "max"))
+            return Bounds(least or 0, most or span(self.server.get("resources_max", {}).get(resource)) or math.inf)
+
+        entry, targets = own(self.queues[self.queue]), [own(self.queues[name]) for name in self.targets]
+        return Bounds(
+            max(entry.least, min(it.least for it in targets)), min(entry.most, max(it.most for it in targets))
+        )
+
+    def job_limits(self) -> tuple[float, float]:
+        queued, running = zip(*(job_limits(self.queues[name]) for name in self.targets), strict=True)
+        outer = job_limits(self.server), job_limits(self.queues[self.queue]), (max(queued), max(running))
+        return min(limit[0] for limit in outer), min(limit[1] for limit in outer)
+
+    def defaults(self, queue: str, kind: str) -> dict[str, str]:
+        return {**self.server.get(kind, {}), **self.queues.get(queue, {}).get(kind, {})}
+
+    def allowed(self, hosts: Hosts, queue: str, chunk: Chunk) -> frozenset[str]:
+        """A queue that has vnodes tied to it uses only those, and no other queue does."""
+        tied = any(queue in host.queues for host in hosts.values())
+        partition, chunk = partition_of(self.queues.get(queue, {})), {**self.defaults(queue, "default_chunk"), **chunk}
+        return frozenset(
+            name
+            for name, host in hosts.items()
+            if (queue in host.queues if tied else not host.queues)
+            and host.partition == partition
+            and hosts.holds(host, chunk)
+        )
