@@ -8,7 +8,7 @@ import pytest
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import BatchError
 from gapfit.launcher.batch.slurm import Slurm
-from gapfit.launcher.batch.slurm_jobs import Listed, Request
+from gapfit.launcher.batch.slurm_jobs import NICE, Listed, Request
 from gapfit.launcher.batch.zones import Occupancy, build_queue
 from gapfit.launcher.settings import Settings
 
@@ -134,6 +134,16 @@ def test_a_pilot_with_a_share_of_a_node_is_in_the_way_only_of_jobs_that_would_fi
     site.wait(cpus=5, min_cpus=5)
     site.wait(cpus=4, min_cpus=4)
     assert site.wanted(cores=4) == [(1, 5), (1, 5), (1, 6)]
+
+
+def test_launchers_free_a_wide_jobs_nodes_in_proportion(site):
+    site.listed[0] = site.listed[0].replace("c[1-4],g[1-2]", "c[1-4]")
+    site.job(state="RUNNING", hosts="g[1-2]", name="gapfit-theirs-1", nice=NICE)
+    for nodes in (4, 5, 6):
+        site.wait(nodes=nodes, max_nodes=nodes, sharing="NO")
+    assert site.wanted() == [(4, 4)] * 3
+    site.listed[1] = site.listed[1].replace(str(NICE), "0")
+    assert site.wanted() == [(4, 4), (5, 4), (6, 4)]
 
 
 def test_completing_nodes_are_free_and_silent_ones_are_gone(site):

@@ -38,10 +38,13 @@ class Listed(NamedTuple):
         return int(number) if number != self.name and number.isdecimal() and self.user == str(os.getuid()) else None
 
     @property
+    def backfills(self) -> bool:
+        """Whether it is a pilot, whoever's, that takes only what nobody waits for."""
+        return self.nice == str(NICE) and self.name.startswith("gapfit-")
+
+    @property
     def waits_for_nodes(self) -> bool:
-        """A backfill pilot, whoever's it is, takes only what nobody waits for."""
-        is_pilot = self.nice == str(NICE) and self.name.startswith("gapfit-")
-        return self.state == "PENDING" and self.reason.startswith(_FOR_NODES) and not is_pilot
+        return self.state == "PENDING" and self.reason.startswith(_FOR_NODES) and not self.backfills
 
     @property
     def holds_nodes(self) -> bool:

@@ -134,6 +134,16 @@ def _in_order(
             yield job, options[name]
 
 
+def _our_part(wanted: list[Wanted], occupancy: Occupancy, theirs: frozenset[str]) -> Iterator[Wanted]:
+    """A job may need the nodes of other launchers' pilots too. Each then frees its part, or none would free any."""
+    ours = frozenset[str]().union(*occupancy.ours.values())
+    count = cache(lambda hosts: [len(hosts & group) for group in (occupancy.free, ours, theirs - ours)])
+    for job in wanted:
+        free, held, others = count(job.hosts)
+        shared = free + held < job.nodes <= free + held + others
+        yield job._replace(nodes=free + math.ceil((job.nodes - free) * held / (held + others))) if shared else job
+
+
 def read_queue(
     site: Site,
     scene: Scene,
@@ -164,4 +174,7 @@ def read_queue(
         packing.add(*task)
         if len(packing.wanted) == CONSIDERED:
             break
-    return build_queue(usable, occupancy, packing.wanted, site.depth)
+    pilots = (job for job in scene.jobs if job.backfills and job.holds_nodes and job.pilot(prefix) is None)
+    theirs = frozenset(host for job in pilots for host in expand(job.hosts))
+    wanted = _our_part(packing.wanted, occupancy, theirs) if theirs else packing.wanted
+    return build_queue(usable, occupancy, (job for job in wanted if job.nodes), site.depth)
