@@ -58,7 +58,7 @@ def draw(report: Report) -> Chart | None:
     start, end, timeline = report.start, report.end, report.timeline
     if start is None or end is None or end <= start or not timeline:
         return None
-    top = max(round(max(map(sum, timeline))), 1)
+    top = max(math.ceil(max(map(sum, timeline)) - 0.05), 1)  # each part of a sum was rounded
     stacks = [[HEIGHT * max(1 - level / top, 0) for level in accumulate(counts, initial=0.0)] for counts in timeline]
     edges = [list(edge) for edge in zip(*stacks, strict=True)]
     rise, step = _round_step(top / 6), (end - start) / len(timeline)

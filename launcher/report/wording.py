@@ -1,5 +1,6 @@
 """A report's figures in words, the same for the terminal and for the page."""
 
+import math
 from datetime import datetime
 from typing import NamedTuple
 
@@ -19,9 +20,8 @@ class Figure(NamedTuple):
 
 
 def amount(value: float) -> str:
-    if value >= 100 or not value:
-        return f"{value:,.0f}"
-    return f"{value:.{1 if value >= 10 else 2 if value >= 0.1 else 4}f}"
+    """At least three digits, and never an exponent."""
+    return f"{value:,.{min(max(2 - math.floor(math.log10(value)), 0), 6) if value else 0}f}"
 
 
 def _many(count: int, noun: str) -> str:
@@ -90,15 +90,14 @@ def totals(report: Report) -> list[Figure]:
     offered = Figure("Offered", "n/a", "known only to a launcher in backfill mode")
     if hours.offered is not None:
         offered = Figure("Offered", amount(hours.offered), "idle or held by pilots")
+    gave_way = f"left of the limits of {_many(report.pilots_given_back, 'pilot')}"
     return [
         offered,
         Figure("Charged", amount(hours.charged), f"held by {_many(report.pilots, 'pilot')}"),
         _part("Harvested", hours.harvested, hours.charged, "charged"),
         *([_part("Still running", hours.running, hours.charged, "charged")] if hours.running else []),
         _part("Wasted", hours.wasted, hours.charged, "charged"),
-        Figure(
-            "Given back", amount(hours.given_back), f"left of the limits of {_many(report.pilots_given_back, 'pilot')}"
-        ),
+        Figure("Given back", amount(hours.given_back), gave_way if report.pilots_given_back else "no pilot gave way"),
     ]
 
 

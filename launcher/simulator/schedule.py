@@ -9,10 +9,10 @@ _FORMULA = re.compile(r"\s*[=+@-](?!\d+$)")
 
 
 def write_schedule(replay: Replay, path: str) -> None:
+    # A spreadsheet takes a cell that starts with an apostrophe for text.
+    natives = [job._replace(id=f"'{job.id}") if _FORMULA.match(job.id) else job for job in replay.natives]
     with open(path, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["kind", "id", "nodes", "start", "end"])
-        # A spreadsheet takes a cell that starts with an apostrophe for text.
-        writer.writerows(("native", "'" * bool(_FORMULA.match(name)) + name, *rest) for name, *rest in replay.natives)
-        for kind, spans in (("pilot", replay.pilots), ("work", replay.work)):
-            file.writelines(f"{kind},{name},{nodes},{start:.3f},{end:.3f}\n" for name, nodes, start, end in spans)
+        for kind, spans in (("native", natives), ("pilot", replay.pilots), ("work", replay.work)):
+            writer.writerows((kind, name, nodes, f"{start:.3f}", f"{end:.3f}") for name, nodes, start, end in spans)
