@@ -45,9 +45,12 @@ def plant(user, pilots=(), payloads=(), samples=(), surveyed=None):
             store.ledger.pilots = each.id = store.ledger.pilots + 1
             store.save(each)
         for number, (state, cores, *attempts) in enumerate(payloads, 1):
-            store.add([Row(number, state, 0, store.shape_id(Shape(1, 0, cores, 0.0)))], [])
+            row = Row(number, state, 0, store.shape_id(Shape(1, 0, cores, 0.0)))
             for turn, (holder, start, hours, outcome) in enumerate(attempts, 1):
+                store.note_sandbox(row)
+                row.attempt, row.resume_in = turn, "sandbox" if outcome == Outcome.SAVED else None
                 store.record(Attempt(number, turn, holder, "n1", 0, T0 + start * HOUR, outcome, hours and hours * HOUR))
+            store.add([row], [])
         for hours, *rest in samples:
             store.query("INSERT INTO samples VALUES (?,?,?,?,?)", T0 + hours * HOUR, *rest)
         if surveyed:
@@ -93,6 +96,24 @@ def test_running_work_is_no_waste_until_it_is_cut_short(user):
     assert ended["node_hours"]["running"] == 0
     assert ended["waste"]["cut_short"] >= hours["running"]
     assert ended["node_hours"]["charged"] == pytest.approx(user.json("status")["node_hours_spent"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("then", "kept"), [("exit 0", [True, True]), ("exit 1", [False, False, True])])
+def test_a_checkpoint_is_harvested_unless_its_payload_begins_afresh(user, then, kept):
+    first = "trap exit USR1; touch armed; while :; do sleep 0.1; done"
+    command = f"sleep 0.3; case $GAPFIT_ATTEMPT in 1) {first};; 2) {then};; esac"
+    user.settings(system="local", cores=1)
+    user("submit", user.payloads({"name": "p", "command": command, "checkpoint": True, "retries": 1}))
+    user("launcher", "start")
+    until((user.folder / "armed").exists)
+    user("launcher", "stop", "--cancel")
+    saved = user.json("report")["node_hours"]["harvested"]
+    user("launcher", "start", "--foreground", "--until-done")
+    history = user.json("show", "p")["history"]
+    hours = [attempt["wall_seconds"] / HOUR for attempt in history]
+    assert (history[0]["outcome"], saved) == ("saved", pytest.approx(hours[0], abs=1e-6))
+    expected = sum(each for each, counts in zip(hours, kept, strict=True) if counts)
+    assert user.json("report")["node_hours"]["harvested"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_every_node_hour_of_a_cluster_run_is_accounted_for(user):

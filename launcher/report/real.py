@@ -18,6 +18,19 @@ from gapfit.workspace.store import PAGE, Store
 
 # For each pilot: the share of a node that one core is, and until when its attempts can have run.
 _SHARES = "CREATE TEMP TABLE shares (pilot INTEGER PRIMARY KEY, share, until)"
+# A checkpoint is kept if each attempt after it resumed, up to one that succeeded or else for as long as it can go on.
+_GOES_ON = f"""
+coalesce(
+    (
+        SELECT sandbox IS NOT NULL FROM attempts later
+        LEFT JOIN resumptions ON (resumptions.payload, resumptions.attempt) = (later.payload, later.number)
+        WHERE later.payload = attempts.payload AND later.number > attempts.number
+            AND (sandbox IS NULL OR later.outcome = '{Outcome.SUCCEEDED}')
+        ORDER BY later.number LIMIT 1
+    ),
+    resume_in IS NOT NULL AND state NOT IN ('{State.FAILED}', '{State.CANCELLED}')
+)
+"""
 # One pass with no GROUP BY, which would sort every attempt in memory.
 _SUMS = f"""
 SELECT total(used * (fate = 'kept')), total(used * (fate = 'running')),
@@ -29,8 +42,8 @@ FROM (
             WHEN outcome IS NULL THEN 'running'
             WHEN outcome IN ('{Outcome.FAILED}', '{Outcome.KILLED}') THEN 'failed'
             WHEN outcome != '{Outcome.SAVED}' THEN 'cut'
-            WHEN state IN ('{State.FAILED}', '{State.CANCELLED}') THEN 'failed'
-            ELSE 'kept'
+            WHEN {_GOES_ON} THEN 'kept'
+            ELSE 'failed'
         END AS fate
     FROM attempts
     CROSS JOIN shares ON shares.pilot = attempts.pilot
