@@ -16,11 +16,11 @@ from gapfit.payload.states import Outcome
 from gapfit.payload.units import format_duration
 from gapfit.pilot import records, sandbox, setups
 from gapfit.pilot.attempt import Attempt, describe_exit
+from gapfit.pilot.endings import Endings
 from gapfit.pilot.records import Assignment, Finished, Report, Returned, Started
 from gapfit.pilot.spawn import Env, make_folder, spawn
 from gapfit.pilot.trees import Forest, Tree
 
-GRACE = 2.0  # from SIGTERM to SIGKILL
 PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes back to rank 0
 # A scheduler that ends a job signals all its processes, in no set order. If a payload's death could be that, its
 # result is held until this process would have had the signal too, so that it is not recorded as a failure.
@@ -58,7 +58,7 @@ class ProcessManager:
         self._setups: dict[SetupKey, Setup] = {}
         self._setups_run = 0
         self._limits: dict[Tree, float] = {}  # when each is out of time
-        self._graces: dict[Tree, float] = {}  # when each gets SIGKILL
+        self._endings = Endings(self._forest)
         self._held: deque[tuple[float, Finished]] = deque()
         self._events: dict[tuple[int, int], Started | Finished | Returned] = {}
         self._fault: str | None = None
@@ -119,16 +119,16 @@ class ProcessManager:
             if isinstance(owner, Attempt) and owner.resumable and owner.commanding:
                 sandbox.mark_saving(owner.sandbox, True)
             else:
-                self._graces[tree] = 0.0
+                self._endings.graces[tree] = 0.0
 
     def step(self) -> float:
         """Reap, start and time out. Returns when, on the monotonic clock, to call again if no child ends."""
         now = time.monotonic()
-        if self._limits or self._graces:
+        if self._limits or self._endings.graces:
             self._enforce_times(now)
         for tree in self._forest.reap(spare=self._spares):
             self._limits.pop(tree, None)
-            self._graces.pop(tree, None)
+            self._endings.forget(tree)
             owner = self._owners.pop(tree)
             if isinstance(owner, Attempt):
                 self._step_ended(owner, tree)
@@ -143,7 +143,7 @@ class ProcessManager:
             self._tell(self._held.popleft()[1])
         if self._held:
             due = min(due, self._held[0][0])
-        return min((due, *self._limits.values(), *self._graces.values()))
+        return min((due, *self._limits.values(), *self._endings.graces.values()))
 
     def _tell(self, event: Started | Finished | Returned) -> None:
         self._events[event.id, event.turn] = event
@@ -158,8 +158,8 @@ class ProcessManager:
         """A scheduler's SIGTERM may kill a checkpoint payload's shell before it reaches us, while the child saves."""
         owner = self._owners[tree]
         if isinstance(owner, Attempt) and owner.resumable and describe_exit(tree.status or 0)[0] in _SUSPECT_EXITS:
-            self._graces.setdefault(tree, time.monotonic() + HOLD)
-        return tree in self._graces
+            self._endings.graces.setdefault(tree, time.monotonic() + HOLD)
+        return tree in self._endings.graces
 
     def _stop(self, outcome: Outcome, reason: str, grace: float) -> None:
         self.stopping = True
@@ -167,8 +167,8 @@ class ProcessManager:
             self._tell(msgspec.structs.replace(self._held.popleft()[1], outcome=outcome, error=reason))
         for attempt in list(self._attempts.values()):
             self._cut(attempt, outcome, reason, grace)
-        for tree in self._owners:
-            self._terminate(tree)
+        for tree in [tree for tree, owner in self._owners.items() if isinstance(owner, Setup)]:
+            self._endings.terminate(tree)
 
     def _start(self, assignment: Assignment) -> None:
         slots = self._free[: assignment.cores]
@@ -243,37 +243,21 @@ class ProcessManager:
 
     def _cut(self, attempt: Attempt, outcome: Outcome, reason: str, longest: float = math.inf) -> None:
         """End it through its checkpoint, if it has one."""
-        checkpoint, tree = attempt.payload.checkpoint, attempt.tree
-        if not (checkpoint and tree and attempt.commanding):
+        if attempt.payload.checkpoint and attempt.tree and attempt.commanding:
+            self._limits.pop(attempt.tree, None)
+            self._endings.checkpoint(attempt, outcome, reason, longest)
+        else:
             self._end(attempt, outcome, reason)
-            return
-        due = time.monotonic() + min(checkpoint.grace, longest)
-        if attempt.verdict:
-            self._graces[tree] = min(due, self._graces.get(tree, 0.0))
-            return
-        self._graces[tree] = due
-        self._limits.pop(tree, None)
-        attempt.saving = self._forest.ask(tree, checkpoint.signal)
-        attempt.verdict = outcome, reason + ", and it does not handle its checkpoint's signal" * (not attempt.saving)
 
     def _end(self, attempt: Attempt, outcome: Outcome, reason: str) -> None:
-        if attempt.saving and attempt.tree:
-            attempt.saving, attempt.verdict = False, None
-            del self._graces[attempt.tree]
         attempt.verdict = attempt.verdict or (outcome, reason)
         if attempt.tree:
-            self._terminate(attempt.tree)
+            self._endings.terminate(attempt.tree)
             return
         for setup in self._setups.values():
             if attempt in setup.waiting:
                 setup.waiting.remove(attempt)
         self._finish(attempt, None, None)
-
-    def _terminate(self, tree: Tree) -> None:
-        if tree not in self._graces:
-            self._graces[tree] = time.monotonic() + GRACE
-            self._forest.signal(tree, signal.SIGTERM)
-            self._forest.signal(tree, signal.SIGCONT)
 
     def _enforce_times(self, now: float) -> None:
         for tree in [tree for tree, due in self._limits.items() if due <= now]:
@@ -282,13 +266,8 @@ class ProcessManager:
             if isinstance(owner, Attempt):
                 self._end(owner, Outcome.FAILED, f"timeout: killed after {format_duration(owner.payload.timeout or 0)}")
             else:
-                self._terminate(tree)
-        for tree in [tree for tree, due in self._graces.items() if due <= now]:
-            del self._graces[tree]
-            self._forest.signal(tree, signal.SIGKILL)
-            if isinstance(owner := self._owners[tree], Attempt) and owner.saving and owner.verdict:
-                outcome, reason = owner.verdict
-                owner.saving, owner.verdict = False, (outcome, f"{reason}, and it was killed when its grace was over")
+                self._endings.terminate(tree)
+        self._endings.enforce(now)
 
     def _run_setup(self, key: SetupKey, attempt: Attempt) -> None:
         self._setups_run += 1

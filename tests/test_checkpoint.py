@@ -128,6 +128,15 @@ def test_one_that_does_not_save_is_not_called_saved_but_resumes_too(user):
     assert len(set(user.lines("starts"))) == 2
 
 
+def test_a_kill_does_not_wait_for_the_grace(user):
+    start(user, {"command": f"trap 'echo >> starts' USR1; echo >> starts; {gate()}", "checkpoint": {"grace": "1h"}})
+    user.await_count("running", 1)
+    user("signal", "USR1", 1)
+    starts(user, 2)
+    user("kill", 1)
+    assert (user.counts(), outcomes(user)) == ({"cancelled": 1}, ["cut"])
+
+
 @pytest.mark.parametrize("blow", ["SIGTERM to all", "SIGKILL to the worker"])
 def test_it_saves_and_resumes_when_its_pilot_is_lost(user, blow):
     start(user, {"command": f"{SAVE}; true"})

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from gapfit.payload.states import Outcome
 from gapfit.pilot.dispatch import Dispatcher
-from gapfit.pilot.records import Assign, Assignment, Define, Drain, Finished, Kill, Recall, Report, Returned, Stop
+from gapfit.pilot.records import Assign, Assignment, Define, Drain, Finished, Kill, Recall, Report, Returned, Save, Stop
 
 
 class Bench:
@@ -20,9 +20,10 @@ class Bench:
         self.now = 0.0
         self._ids = itertools.count(1)
 
-    def add(self, count=1, cores=1, priority=0, time=0.0, company=0):
+    def add(self, count=1, cores=1, priority=0, time=0.0, company=0, grace=0.0):
         ids = list(itertools.islice(self._ids, count))
-        self.dispatcher.obey(Assign([Assignment(n, 1, 1, priority, cores, time, company, 1, Raw()) for n in ids]))
+        terms = 1, 1, priority, cores, time, company, 1, Raw(), grace
+        self.dispatcher.obey(Assign([Assignment(n, *terms) for n in ids]))
         return ids
 
     def step(self):
@@ -105,6 +106,17 @@ def test_only_what_should_fit_is_started_and_the_deadline_stops_the_rest():
     bench.now = 100
     bench.step()
     assert bench.other_orders == [Stop(expired=True, grace=0)]
+
+
+def test_each_checkpoint_is_asked_for_once_its_own_grace_before_the_deadline():
+    bench = Bench([3], deadline=100)
+    slow, quick, _ = bench.add(time=60, grace=30), bench.add(time=10, grace=5), bench.add()
+    for bench.now in 0, 69, 70, 71:
+        bench.step()
+    assert bench.other_orders == [Save(slow, expired=True)]
+    bench.dispatcher.shorten(76)
+    bench.step()
+    assert bench.other_orders[1:] == [Save(quick, expired=True)]
 
 
 def test_a_kill_holds_even_if_the_payload_was_already_on_its_way_back():
