@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from gapfit.payload.errors import FieldError
+from gapfit.payload.errors import FieldError, InputError
 
 if TYPE_CHECKING:
     from gapfit.launcher.batch.base import Allocation, BatchSystem
@@ -83,7 +83,10 @@ def open_batch(settings: "Settings", *, tied: bool = False) -> "BatchSystem":
     if settings.template:  # so that a bad one is refused before anything is changed
         from gapfit.launcher.pilots.launch import job_script
 
-        job_script(settings.system, settings, "/pilot", 1, seconds=settings.max_time)
+        try:
+            job_script(settings.system, settings, "/pilot", 1, seconds=settings.max_time)
+        except InputError as error:  # and no BatchError, which would pass for a scheduler that is down
+            raise InputError(str(error)) from None
     return batch
 
 

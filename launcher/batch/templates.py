@@ -71,7 +71,7 @@ def _check_script(script: str, system: str, site: str, pilot: str) -> None:
 def _render_site(templates: jinja2.Environment, system: str, site: str, values: Mapping[str, object]) -> str:
     try:
         _check_names(templates, system, site)
-        script = templates.get_template(site).render(values)
+        script = templates.get_template(site).render(values).lstrip()
     except jinja2.TemplateSyntaxError as error:
         cure = "put bash such as ${#list} between {% raw %} and {% endraw %}"
         raise at(site, error.lineno, f"not a valid Jinja template: {str(error.message).rstrip('.')} ({cure})") from None
