@@ -52,14 +52,22 @@ def _mend(pair: re.Match[str]) -> str:
     return pair[0]
 
 
+def _gather(pairs: list[tuple[str, Any]]) -> Record:
+    """A limit such as max_queued comes once for each of its entries, under the same key."""
+    record: Record = {}
+    for name, value in pairs:
+        record[name] = f"{record[name]},{value}" if name in record and isinstance(value, str) else value
+    return record
+
+
 def parse(output: str, key: str) -> dict[str, Record]:
     """The records of a `-F json` listing, which has no such key if there are none."""
-    decoder = json.JSONDecoder(strict=False, parse_int=str, parse_float=str, parse_constant=str)
+    decoder = json.JSONDecoder(strict=False, parse_int=str, parse_float=str, object_pairs_hook=_gather)
     text = output[max(output.find("{"), 0) :]  # after any notice of the site's
     try:
         try:
             document = decoder.raw_decode(text)[0]
-        except ValueError:  # some releases copy a user's variable in unquoted, which must not hide all other jobs
+        except ValueError:  # some releases leave a user's variable badly quoted, which must not hide all other jobs
             document = decoder.raw_decode(_PAIR.sub(_mend, text))[0]
     except ValueError as error:
         raise BatchError(f"PBS's listing is not valid JSON ({error}): {output.strip()[:100]!r}") from None

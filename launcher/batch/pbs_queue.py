@@ -135,8 +135,9 @@ class Workload:
         occupancy = self._occupancy
         ours = {name for held in occupancy.ours.values() for name in held}
         for job in self._wanted():
-            free, ends = sorted(job.hosts & occupancy.free), [occupancy.ends.get(name) for name in job.hosts]
-            missing, freed = job.nodes - len(free) - len(job.hosts & ours), sorted(filter(None, ends))
+            hosts = job.hosts.difference(*(it[2] for it in occupancy.reserved if it[0] < self._now + job.seconds))
+            free, ends = sorted(hosts & occupancy.free), [occupancy.ends.get(name) for name in hosts]
+            missing, freed = job.nodes - len(free) - len(hosts & ours), sorted(filter(None, ends))
             if 0 < missing <= len(freed):
                 start = freed[missing - 1]
                 yield max(start, self._now), set(free[: max(job.nodes - sum(end <= start for end in freed), 0)])
