@@ -20,7 +20,7 @@ _CLUSTER = """\
 system = {system}
 queue = {queue}
 # account = "abc123"
-# submit_args = ["-C", "gpu"]   # passed on as they stand; gaps count only nodes that satisfy them
+# submit_args = {example:<15} # for the submit command; gaps count only nodes that satisfy them
 
 # Pilots never use more than this, summed over the life of the workspace. Raise it, or write "unlimited".
 budget_node_hours = 10
@@ -48,6 +48,8 @@ mode = "queue"                  # or "backfill": fill idle gaps, at the lowest p
 cores = {cores:<24}# of each node, and so the most for one payload; leave it out for whole nodes
 """
 
+_EXAMPLES = {"slurm": ["-C", "gpu"], "pbs": ["-l", "select=model=fast"]}
+
 
 def write_settings(path: str, *, queue: str | None, overwrite: bool) -> str:
     """Returns the batch system that was found."""
@@ -58,7 +60,8 @@ def write_settings(path: str, *, queue: str | None, overwrite: bool) -> str:
         text = _LOCAL.format(cores=cores)
     else:
         mode = _QUEUE.format(cores=max(1, cores // 2)) if machine.shared else _BACKFILL
-        text = _CLUSTER.format(system=json.dumps(system), queue=json.dumps(machine.queue), mode=mode)
+        values = {"system": system, "queue": machine.queue, "example": _EXAMPLES.get(system, ["-l", "arch=linux"])}
+        text = _CLUSTER.format(mode=mode, **{name: json.dumps(value) for name, value in values.items()})
     try:
         with open(path, "w" if overwrite else "x", encoding="utf-8") as file:
             file.write(text)
