@@ -89,14 +89,29 @@ class Hosts(dict[str, Host]):
         super().__init__((name, _join(group)) for name, group in groups.items())
         # Others, such as mpiprocs, play no part in placing a job.
         self._placed_by = {name for host in self.values() for name in host.labels}.difference(_CONSUMED)
+        self._holding: dict[frozenset[tuple[str, str]], frozenset[str]] = {}
+        self._sizes = defaultdict[tuple[tuple[str, float], ...], set[str]](set)
+        for name, host in self.items():
+            self._sizes[tuple((resource, host.has.get(resource, 0)) for resource in _CONSUMED)].add(name)
 
     def named_in(self, vnodes: str | None) -> set[str]:
         """The hosts of a list like `(n1[0]:ncpus=4+n1[1]:ncpus=4)+(n2:ncpus=4)`."""
         names = (part.strip("()").partition(":")[0] for part in (vnodes or "").split("+"))
         return {self._of[name] for name in names if name in self._of}
 
-    def holds(self, host: Host, chunk: Chunk) -> bool:
-        """Whether it could, if it were idle."""
+    def holding(self, chunk: Chunk) -> frozenset[str]:
+        """The hosts that could, if they were idle."""
+        key = frozenset(item for item in chunk.items() if item[0] in self._placed_by or item[0] in _CONSUMED)
+        if key not in self._holding:
+            self._holding[key] = frozenset(name for name, host in self.items() if self._holds(host, chunk))
+        return self._holding[key]
+
+    def most_held(self, names: frozenset[str], chunk: Chunk) -> float:
+        """How many such chunks fit on the largest of these hosts."""
+        fits = (times_held(dict(size), chunk) for size, alike in self._sizes.items() if not alike.isdisjoint(names))
+        return max(fits, default=1)
+
+    def _holds(self, host: Host, chunk: Chunk) -> bool:
         for name in chunk.keys() & self._placed_by:
             value = chunk[name].strip("\"'").lower()
             if value in host.labels.get(name, {"false", "0"}):

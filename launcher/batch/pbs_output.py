@@ -5,6 +5,7 @@ import os
 import re
 from calendar import timegm
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from gapfit.launcher.batch import shell
@@ -107,6 +108,7 @@ def span(text: str | None) -> float | None:
     return float(sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
 
 
+@lru_cache(maxsize=4096)
 def amount(text: str) -> float | None:
     """A count, or a size like `512mb` in bytes."""
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([kmgtp]?)([bw]))?", text.lower())):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cache, cached_property
 
 from gapfit.launcher.batch import zones
-from gapfit.launcher.batch.pbs_nodes import Hosts, chunks, times_held
+from gapfit.launcher.batch.pbs_nodes import Hosts, chunks
 from gapfit.launcher.batch.pbs_output import Record, described, end_of, moment, span
 from gapfit.launcher.batch.pbs_site import Site, is_reservation, user_name
 from gapfit.launcher.planner.model import Queue
@@ -60,7 +60,8 @@ class Workload:
             if (start := moment(record.get("reserve_start"))) and (end := moment(record.get("reserve_end")) or 0) > now
         ]
         self._shape = cache(self._find_shape)
-        self._allowed = cache(lambda queue, chunk: site.allowed(hosts, queue, dict(chunk)) & self._up)
+        self._served = cache(lambda queue: site.served(hosts, queue) & self._up)
+        self._allowed = cache(lambda queue, holding: self._served(queue) & holding)
 
     def _estimate(self, job: Record) -> float | None:
         """An estimate stays on a job after the scheduler has dropped it, so one that has passed means nothing."""
@@ -93,12 +94,12 @@ class Workload:
     def _find_shape(self, queue: str, select: str, place: str) -> tuple[int, frozenset[str]]:
         """The fewest hosts that hold a job, and all those that it may use."""
         needed, pinned, hosts = 0.0, set[str](), frozenset[str]()
-        for count, chunk in chunks(select):
-            allowed = self._allowed(queue, tuple(chunk.items()))
-            each = max((times_held(self._hosts[name].has, chunk) for name in allowed), default=1)
-            needed += count if "scatter" in place.split(":") else count / each
+        for count, asked in chunks(select):
+            chunk = {**self._site.defaults(queue, "default_chunk"), **asked}
+            allowed = self._allowed(queue, self._hosts.holding(chunk))
+            needed += count if "scatter" in place.split(":") else count / self._hosts.most_held(allowed, chunk)
             pinned |= allowed if len(allowed) == 1 else set()
-            hosts |= allowed
+            hosts = hosts | allowed if hosts else allowed
         return max(math.ceil(round(needed, 6)), len(pinned), 1), hosts
 
     def _wanted(self) -> Iterator[zones.Wanted]:

@@ -93,14 +93,11 @@ class Site:
     def defaults(self, queue: str, kind: str) -> dict[str, str]:
         return {**self.server.get(kind, {}), **self.queues.get(queue, {}).get(kind, {})}
 
-    def allowed(self, hosts: Hosts, queue: str, chunk: Chunk) -> frozenset[str]:
+    def served(self, hosts: Hosts, queue: str) -> frozenset[str]:
         """A queue that has vnodes tied to it uses only those, and no other queue does."""
-        tied = any(queue in host.queues for host in hosts.values())
-        partition, chunk = partition_of(self.queues.get(queue, {})), {**self.defaults(queue, "default_chunk"), **chunk}
-        return frozenset(
-            name
-            for name, host in hosts.items()
-            if (queue in host.queues if tied else not host.queues)
-            and host.partition == partition
-            and hosts.holds(host, chunk)
-        )
+        partition = partition_of(self.queues.get(queue, {}))
+        tied = frozenset(name for name, host in hosts.items() if queue in host.queues)
+        return tied or frozenset(name for name, it in hosts.items() if not it.queues and it.partition == partition)
+
+    def allowed(self, hosts: Hosts, queue: str, chunk: Chunk) -> frozenset[str]:
+        return self.served(hosts, queue) & hosts.holding({**self.defaults(queue, "default_chunk"), **chunk})
