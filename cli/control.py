@@ -1,7 +1,5 @@
 """signal, kill and retry."""
 
-import contextlib
-import signal as signals
 import time
 from typing import Annotated
 
@@ -11,8 +9,8 @@ from gapfit.cli import options as o
 from gapfit.cli.output import emit, tell
 from gapfit.launcher.explain import absence
 from gapfit.launcher.session import Session
-from gapfit.payload.errors import InputError, suggest
-from gapfit.payload.fields import Checker, check_fields
+from gapfit.payload.errors import InputError
+from gapfit.payload.fields import Checker, check_fields, signal_number
 from gapfit.payload.units import plural
 from gapfit.workspace.requests import Changed, CountDying, Kill, Retry, Selection, Signal, Status
 
@@ -31,16 +29,6 @@ def _report(counts: Changed, did: str, others: str, as_json: bool) -> None:
     emit(counts) if as_json else print(f"{did} {plural(counts.changed, 'payload')}.{rest}")
 
 
-def _signal_number(word: str) -> int:
-    names = {name.removeprefix("SIG"): number for name, number in signals.Signals.__members__.items()}
-    with contextlib.suppress(ValueError):
-        if int(word) in signals.valid_signals():
-            return int(word)
-    if (name := word.upper().removeprefix("SIG")) not in names:
-        raise InputError(f"there is no signal {word!r}: {suggest(name, map(str.lower, names))}")
-    return int(names[name])
-
-
 def signal(
     name: Annotated[str, Argument(metavar="SIGNAL", help="A name like USR1, or a number.")],
     targets: o.Targets = None,
@@ -52,7 +40,7 @@ def signal(
     as_json: o.Json = False,
 ) -> None:
     """Send a signal to every process of running payloads."""
-    request = Signal(_explicit(o.selection(targets, campaign, states), everything), _signal_number(name))
+    request = Signal(_explicit(o.selection(targets, campaign, states), everything), signal_number(name))
     _report(Session(folder).call(request), "Signalled", "not running", as_json)
 
 

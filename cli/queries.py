@@ -98,7 +98,7 @@ def _flat(detail: Detail) -> dict[str, object]:
 
 
 def _detail_text(detail: Detail) -> str:
-    summary, payload = detail.summary, detail.payload
+    summary, payload, saves = detail.summary, detail.payload, detail.payload.checkpoint
     rows = [
         ("id", summary.id),
         ("name", summary.name),
@@ -115,6 +115,7 @@ def _detail_text(detail: Detail) -> str:
         ("cores", payload.cores),
         ("time", payload.time and format_duration(payload.time)),
         ("timeout", payload.timeout and format_duration(payload.timeout)),
+        ("checkpoint", saves and f"signal {saves.signal}, {format_duration(saves.grace)} ahead"),
         ("retries", payload.retries and f"{detail.retries_left} left of {payload.retries}"),
         ("priority", payload.priority),
         ("submitted in", detail.submit_dir),

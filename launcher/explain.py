@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from gapfit.launcher.pilots.service import SILENCE, Pilots
-from gapfit.launcher.planner.limits import obstacle
+from gapfit.launcher.snapshot import hindrance
 from gapfit.payload.states import ACTIVE, UNSTARTED, State
 from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.lease import Role
@@ -34,7 +34,7 @@ def _blocker(store: Store, shape: Shape, reach: Reach | None) -> str | None:
     if (campaign := store.campaigns[shape.campaign]).paused:
         cure = "mend the cause, then use `gapfit retry` or --keep-going"
         return f"campaign {campaign.name} is paused, because its first {TRIAL} results all failed: {cure}"
-    return obstacle(shape.cores, shape.time, reach) if reach else None
+    return hindrance(shape, reach) if reach else None
 
 
 def _about_pilot(store: Store, pilot: Pilot) -> str:
@@ -57,7 +57,8 @@ def _about_launcher(launcher: Launcher) -> list[str]:
         reasons.append(f"The scheduler is not answering: {launcher.error}")
     if launcher.failure:
         reasons.append(f"Pilots are failing, so the launcher is backing off. The last: {launcher.failure}")
-    return reasons + [f"No further pilot: {note}." for note in launcher.notes]
+    reasons += [f"No further pilot: {note}." for note in launcher.notes]
+    return reasons + [f"Note that {remark}." for remark in launcher.remarks]
 
 
 def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:

@@ -2,41 +2,34 @@
 
 import logging
 import math
-import os
 import time
-from typing import NamedTuple
+from functools import partial
 
 import msgspec
 
 from gapfit.launcher import snapshot
-from gapfit.launcher.batch.base import BatchSystem, Job
+from gapfit.launcher.batch.base import BatchSystem
+from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.jobs import Jobs
-from gapfit.launcher.pilots.launch import EXITED
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.planner.limits import Limits, staircase
-from gapfit.launcher.planner.model import Cancel, Held, Machine, Phase, Prepare, Snapshot, Step, Submit, View
+from gapfit.launcher.planner.model import Action, Cancel, Claim, Held, Phase, Prepare, Snapshot, Submit, Trim, View
 from gapfit.launcher.planner.plan import plan
+from gapfit.launcher.report.samples import Sampler
+from gapfit.launcher.rules.ceilings import Ruling, hold
 from gapfit.launcher.settings import Settings
-from gapfit.payload.errors import GapfitError, InputError
+from gapfit.launcher.surveys import HURRIED_POLL, Question, Survey, Surveys
+from gapfit.payload.errors import InputError
+from gapfit.payload.units import format_duration
 from gapfit.workspace.lease import Holder
 from gapfit.workspace.owner import Owner, Service
-from gapfit.workspace.records import Launcher, Pilot, PilotState
+from gapfit.workspace.records import Launcher, Pilot, PilotState, Sample
 from gapfit.workspace.requests import Halt
 
-MACHINE_LIFETIME = 600.0
 LONGEST_BACK_OFF = 1800.0
-_HURRIED_POLL = 2.0  # while a job is known to be ending
-_HURRIED_POLLS = 4
+BEAT, ORPHANED_AFTER = 60.0, 600.0
 
 log = logging.getLogger("gapfit")
-
-
-class Survey(NamedTuple):
-    machine: Machine
-    jobs: dict[str, Job]
-    steps: list[Step] | None  # None: not asked for
-    staged: set[int]  # the pilots that were staged before it began
-    may_grow: bool
 
 
 class Fleet(Service):
@@ -47,25 +40,34 @@ class Fleet(Service):
         self._owner = owner
         self._store = store = owner.store
         self._pilots = pilots
-        self._settings = settings
-        self._batch = batch
-        self._jobs = Jobs(owner, pilots, batch, settings.system)
+        self._own_settings = settings
+        self._ruling = Ruling(settings)
+        self._jobs = Jobs(owner, pilots, batch)
+        self._sampler = Sampler(store)
+        if last := store.ledger.launcher:
+            self._sampler.look_away(last.surveyed or 0, "the launcher was dead")
         self._record = store.ledger.launcher = Launcher(owner.holder.process, msgspec.json.encode(settings))
-        self._machine: tuple[Machine, float] | None = None
-        self._surveyed_at = self._looked_at = -math.inf
-        self._hurried: dict[int, int] = {}
-        self._errors = 0
-        self._survey: Survey | None = None
-        self._asking: tuple[bool, set[int], bool] | None = None
+        self._surveys = Surveys(store, self._record)
+        self._question: Question | None = None
+        self._claims: dict[str, Claim] = {}
+        self._beaten_at = self._ruled_at = -math.inf
         self.halted: Halt | None = None
         owner.handlers[Halt] = self.halt
         for pilot in snapshot.own_pilots(store):
             if pilot.state == PilotState.PREPARING:  # shaped for other settings and gaps
                 pilots.cancel(pilot, "its launcher ended before submitting it")
 
+    @property
+    def _settings(self) -> Settings:
+        return self._ruling.settings
+
+    @property
+    def _backfills(self) -> bool:
+        return self._settings.backfill and self._settings.system != "local"
+
     def is_finished(self) -> bool:
         """Whether a halt has run its course."""
-        if self.halted is None or (self._jobs.pool.pending and not self._errors):
+        if self.halted is None or (self._jobs.pool.pending and not self._surveys.errors):
             return False
         if self.halted.drain:
             return not any(pilot.campaign is None for pilot in self._store.pilots.values())
@@ -84,6 +86,7 @@ class Fleet(Service):
 
     def close(self) -> None:
         self._jobs.pool.close()
+        self._sampler.look_away(time.time(), "the launcher was stopped")
         self._record.stopped = self.halted is not None
         self._record.retired |= self.halted is None
 
@@ -91,105 +94,137 @@ class Fleet(Service):
         self._jobs.pool.finish()
 
     def decide(self) -> bool:
-        if survey := self._survey:
-            self._survey = None
+        if survey := self._surveys.answer:
+            self._surveys.answer = None
             self._apply(survey)
         elif not (self._jobs.pool.pending or self._jobs.has_work):
             self._consider_survey()
         self._jobs.cancel_due()
+        # A launcher that cannot see the queue can give nothing back either.
+        if time.monotonic() >= self._beaten_at + BEAT and not self._surveys.errors:
+            self._beaten_at = time.monotonic()
+            for pilot in snapshot.own_pilots(self._store):
+                if pilot.backfill:
+                    self._pilots.beat(pilot, ORPHANED_AFTER)
         return self._jobs.has_work
 
     def act(self) -> None:
         self._jobs.act()
-        if asking := self._asking:
-            self._asking = None
-            self._jobs.pool.start(lambda: self._ask(*asking), self._surveyed)
+        if question := self._question:
+            self._question = None
+            self._jobs.pool.start(partial(self._surveys.ask, self._jobs.batch, question), self._surveys.receive)
+
+    def _read_rules(self) -> None:
+        machine, batch = self._surveys.machine, self._jobs.batch
+        self._ruled_at, ruling = time.monotonic(), hold(self._own_settings, machine.queue if machine else None)
+        # These say where pilots go. The rest can change under a back end, which may hold processes.
+        if any(getattr(ruling.settings, it) != getattr(batch.settings, it) for it in ("queue", "account", "mode")):
+            try:
+                self._jobs.batch = batch if ruling.settings.system == "local" else open_batch(ruling.settings)
+                self._surveys.hurry(forget=True)
+            except InputError as error:
+                ruling = Ruling(self._settings, f"the site's rules do not go with these settings: {error}")
+        if ruling.paused and ruling.paused != self._ruling.paused:
+            log.warning("no pilot is submitted: %s", ruling.paused)
+        self._ruling, self._jobs.batch.settings = ruling, ruling.settings
 
     def _consider_survey(self) -> None:
-        """An idle launcher leaves the scheduler alone."""
-        store, record, interval = self._store, self._record, self._batch.interval
+        store, record, surveys, interval = self._store, self._record, self._surveys, self._jobs.batch.interval
         if self.halted and self.halted.cancel:
-            interval = min(interval, _HURRIED_POLL)
+            interval = min(interval, HURRIED_POLL)
         elif self.halted and not self.halted.drain:
             return
-        due = time.monotonic() >= self._surveyed_at + interval * min(2**self._errors, 8)
-        own = snapshot.own_pilots(store)
-        due = due or self._suspects_an_end(own)
+        due, own = surveys.is_due(interval), snapshot.own_pilots(store)
         staged = {pilot.id for pilot in own if snapshot.is_staged(store, pilot)}
-        if not (due or (staged and not self._errors)):
+        if not (due or (staged and not surveys.errors)):
             return
-        if self._machine:
-            record.reach = Limits(self._settings, self._machine[0]).reach(snapshot.unspent(store, self._settings))
-        back_off = min(self._batch.interval * 2 ** min(record.failures - 1, 20), LONGEST_BACK_OFF)
+        if time.monotonic() >= self._ruled_at + interval:
+            self._read_rules()
+        if surveys.machine:
+            record.reach = Limits(self._settings, surveys.machine).reach(snapshot.unspent(store, self._settings))
+        back_off = min(interval * 2 ** min(record.failures - 1, 20), LONGEST_BACK_OFF)
         resting = record.failures and time.time() < record.failed_at + back_off
-        may_grow = due and not (self.halted or resting) and bool(snapshot.demand(store, record.reach))
+        wanted = due and not (self.halted or resting) and bool(snapshot.demand(store, record.reach))
+        may_grow = wanted and not self._ruling.paused
+        if wanted and self._ruling.paused:
+            record.notes = [self._ruling.paused]
         if own or may_grow or self._jobs.lingering:
-            waiting = any(pilot.state != PilotState.RUNNING for pilot in own)
-            self._asking = may_grow or waiting, staged, may_grow
+            self._question = Question(may_grow or (bool(own) and not self._is_leaving()), staged, may_grow)
+        else:
+            self._sampler.look_away(time.time(), "the launcher had nothing to do")
 
-    def _suspects_an_end(self, own: list[Pilot]) -> bool:
-        """A job script marks its pilot's death. Only the scheduler knows when the job is over, so ask it early."""
-        if self._errors or time.monotonic() < max(self._surveyed_at, self._looked_at) + _HURRIED_POLL:
-            return False
-        self._looked_at = time.monotonic()
-        marked = [pilot.id for pilot in own if os.path.exists(f"{self._store.pilot_folder(pilot.id)}/{EXITED}")]
-        self._hurried = {number: self._hurried.get(number, 0) + 1 for number in marked}
-        return any(times <= _HURRIED_POLLS for times in self._hurried.values())
-
-    def _ask(self, wants_steps: bool, staged: set[int], may_grow: bool) -> Survey:
-        """Runs in the scheduler's thread."""
-        if self._machine is None or time.monotonic() > self._machine[1] + MACHINE_LIFETIME:
-            self._machine = self._batch.machine(), time.monotonic()
-        prefix = self._store.pilot_name("")
-        # Jobs first: a pilot that starts in between then hides free nodes, and never shows busy ones as free.
-        jobs = self._batch.jobs(prefix)
-        steps = None if not wants_steps else self._batch.view(prefix).steps if self._settings.backfill else []
-        return Survey(self._machine[0], jobs, steps, staged, may_grow)
-
-    def _surveyed(self, result: Survey | GapfitError) -> None:
-        self._surveyed_at = time.monotonic()
-        if isinstance(result, Survey):
-            self._survey, self._errors, self._record.error = result, 0, None
-            return
-        self._errors += 1
-        if self._record.error != str(result):
-            log.warning("the scheduler did not answer, so nothing is changed: %s", result)
-        self._record.error = str(result)
-        if isinstance(result, InputError):
-            self._record.refused, self._record.failure = True, str(result)
+    def _is_leaving(self) -> bool:
+        return bool(self.halted and self.halted.cancel)
 
     def _apply(self, survey: Survey) -> None:
-        store, settings, record = self._store, self._settings, self._record
+        store, record, machine = self._store, self._record, survey.machine
         before = len(snapshot.own_pilots(store))
         self._jobs.reconcile(survey.jobs)
-        if len(snapshot.own_pilots(store)) < before and not survey.may_grow:
-            self._surveyed_at = -math.inf  # what a lost pilot held needs another
-        limits = Limits(settings, survey.machine)
-        record.reach = reach = limits.reach(snapshot.unspent(store, settings))
-        if survey.steps is None:
-            record.notes = []
+        if len(snapshot.own_pilots(store)) < before and not survey.question.may_grow:
+            self._surveys.hurry()  # what a lost pilot held needs another
+        self._read_rules()  # which may have a part for the queue that was just learnt
+        settings, now = self._settings, time.time()
+        limits = Limits(settings, machine)
+        record.reach = limits.reach(snapshot.unspent(store, settings))
+        if survey.view is None:
             return
-        now = time.time()
-        if settings.backfill and settings.system != "local":
-            record.surveyed, record.gaps = now, staircase(survey.steps, now)
-        pilots = [snapshot.held(store, pilot, staged=pilot.id in survey.staged) for pilot in snapshot.own_pilots(store)]
+        pilots = snapshot.held(store, survey.question.staged)
         pilots += [Held(0, Phase.LEAVING, 0, 0, 0.0)] * self._jobs.lingering
         leaving = sum(pilot.state == PilotState.STAGING_OUT for pilot in store.pilots.values())
-        demand, budget = snapshot.demand(store, reach), snapshot.budget(store, settings)
-        actions, notes, _ = plan(
-            Snapshot(now, settings, survey.machine, View(survey.steps), demand, pilots, leaving, budget)
-        )
-        record.notes = [note.text for note in notes] + survey.machine.warnings
+        demand = snapshot.demand(store, record.reach, gambles=self._gambles)
+        store.ledger.submissions = recent = [at for at in store.ledger.submissions if now - 3600 < at <= now]
+        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims
+        actions, notes, self._claims = plan(Snapshot(now, settings, machine, survey.view, *state))
+        said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
+        record.notes, record.remarks = said, self._ruling.notes + machine.warnings
+        if self._backfills:
+            self._sample(survey, survey.view, notes[0].cause if notes else None, now)
         for action in actions:
-            match action:
-                case Prepare(nodes, cores, seconds) if survey.may_grow and not self.halted:
-                    pilot = Pilot(
-                        system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds
-                    )
-                    pilot.longest = reach.seconds
-                    self._pilots.add(pilot)
-                case Submit(number, nodes, seconds, reason):
-                    log.info("pilot %d: submitting %s", number, reason)
-                    self._jobs.submit(store.pilots[number], nodes, seconds)
-                case Cancel(number, reason):
-                    self._pilots.cancel(store.pilots[number], reason)
+            self._carry_out(action, limits, may_grow=survey.question.may_grow)
+
+    @property
+    def _gambles(self) -> bool:
+        """A try that is likely to be cut short costs nothing only where node-hours are not counted."""
+        return self._backfills and self._settings.budget_node_hours is None
+
+    def _sample(self, survey: Survey, view: View, cause: str | None, now: float) -> None:
+        own = snapshot.own_pilots(self._store)
+        self._record.surveyed, self._record.gaps = now, staircase(view.steps, now)
+        if self._ruling.paused or self.halted or self._record.failures:
+            cause = (
+                "paused by the site" if self._ruling.paused else "draining" if self.halted else "pilots were failing"
+            )
+        elif cause is None:
+            waiting = snapshot.demand(self._store, self._record.reach)
+            cause = "a pilot was about to start" if waiting else "no payload was waiting"
+        idle = sum(step.nodes for step in view.steps)
+        ours = sum(pilot.nodes for pilot in own if pilot.state == PilotState.RUNNING)
+        others = max(sum(size.nodes for size in survey.machine.sizes) - idle - ours, 0)
+        self._sampler.add(Sample(now, others, ours, idle, cause if idle else ""))
+
+    def _carry_out(self, action: Action, limits: Limits, *, may_grow: bool) -> None:
+        store, settings, paused = self._store, self._settings, self._ruling.paused
+        match action:
+            case Prepare(nodes, cores, seconds) if may_grow and not (self.halted or paused):
+                pilot = Pilot(system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds)
+                pilot.longest, pilot.backfill = limits.reach(None).seconds, self._backfills
+                pilot.gambles = self._gambles and seconds < limits.longest
+                self._pilots.add(pilot)
+            case Submit(number) if paused:
+                self._pilots.cancel(store.pilots[number], paused)
+            case Submit(number, nodes, seconds, reason, least):
+                log.info("pilot %d: submitting %s", number, reason)
+                pilot = store.pilots[number]
+                pilot.gambles = self._gambles and seconds < limits.longest
+                if pilot.backfill:
+                    self._pilots.beat(pilot, ORPHANED_AFTER)
+                self._jobs.submit(pilot, nodes, seconds, least)
+            case Trim(number, seconds, reason):
+                log.info("pilot %d: lowering its limit to %s, since %s", number, format_duration(seconds), reason)
+                store.pilots[number].gambles = self._gambles
+                self._jobs.trim(store.pilots[number], seconds)
+            case Cancel(number, reason, given_back):
+                if store.pilots[number].hosts:
+                    log.info("pilot %d: %s, since %s", number, "giving way" if given_back else "ending", reason)
+                grace = settings.yield_grace if given_back else None
+                self._pilots.cancel(store.pilots[number], reason, grace=grace, given_back=given_back)

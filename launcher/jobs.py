@@ -19,41 +19,59 @@ from gapfit.workspace.owner import Owner
 from gapfit.workspace.records import Pilot, PilotState
 
 MISSES = 2  # listings in a row without a job, before it counts as gone
-STOP_GRACE = 5.0  # for a running pilot to obey Stop, before the scheduler is asked to end it
 HUNG_AFTER = 600.0
 
 log = logging.getLogger("gapfit")
 
 
 class Jobs:
-    def __init__(self, owner: Owner, pilots: Pilots, batch: BatchSystem, system: str) -> None:
+    def __init__(self, owner: Owner, pilots: Pilots, batch: BatchSystem) -> None:
         self.pool = Pool(1, owner.wakeup)  # one thread, so that the scheduler sees our commands in order
+        self.batch = batch
         self._owner = owner
         self._store = owner.store
         self._pilots = pilots
-        self._batch = batch
-        self._system = system
+        self._system = batch.settings.system
         self._due: list[Callable[[], None]] = []
         self._misses: Counter[int] = Counter()
         self._asked: set[int] = set()  # cancelled since the last listing
         self._strays: set[str] = set()
+        self._trimming: dict[int, float] = {}  # the limits that the scheduler has not yet confirmed
 
-    def submit(self, pilot: Pilot, nodes: int, seconds: float) -> None:
+    def submit(self, pilot: Pilot, nodes: int, seconds: float, least: float | None) -> None:
         store = self._store
         pilot.nodes, pilot.slots, pilot.seconds = nodes, nodes * pilot.cores, seconds
         pilot.state, pilot.submitted = PilotState.QUEUED, time.time()
         pilot.starter = self._owner.holder.process if self._system == "local" else None
         store.save(pilot)
-        order = Order(store.pilot_name(pilot.id), store.pilot_folder(pilot.id), nodes, pilot.cores, seconds)
-        self._later(partial(self._batch.submit, order), partial(self._submitted, pilot))
+        if self._system != "local":
+            store.ledger.submissions.append(pilot.submitted)
+        order = Order(store.pilot_name(pilot.id), store.pilot_folder(pilot.id), nodes, pilot.cores, seconds, least)
+        self._later(partial(self.batch.submit, order), partial(self._submitted, pilot))
+
+    def trim(self, pilot: Pilot, seconds: float) -> None:
+        """The pilot is told first, so that it is never ended without warning."""
+        self._pilots.trim(pilot, seconds)
+        self._trimming[pilot.id] = seconds
+        self._ask_to_trim(pilot)
+
+    def _ask_to_trim(self, pilot: Pilot) -> None:
+        call = partial(self.batch.trim, self._store.pilot_name(pilot.id), self._trimming[pilot.id])
+        self._later(call, partial(self._trimmed, pilot))
+
+    def _trimmed(self, pilot: Pilot, result: object) -> None:
+        if isinstance(result, GapfitError):
+            log.warning("the limit of pilot %d is not lowered: %s", pilot.id, result)
+        if isinstance(result, RefusedError) or not isinstance(result, GapfitError):
+            self._trimming.pop(pilot.id, None)
 
     def cancel_due(self) -> None:
         for pilot in self._listed():
-            overdue = pilot.cancelled and (not pilot.hosts or time.time() > pilot.cancelled + STOP_GRACE)
+            overdue = pilot.cancelled and (not pilot.hosts or time.time() > (pilot.gone_by or 0))
             if overdue and pilot.id not in self._asked:
                 self._asked.add(pilot.id)
                 name = self._store.pilot_name(pilot.id)
-                self._later(partial(self._batch.cancel, [name]), partial(self._cancelled, pilot))
+                self._later(partial(self.batch.cancel, [name]), partial(self._cancelled, pilot))
 
     @property
     def has_work(self) -> bool:
@@ -84,7 +102,7 @@ class Jobs:
         # A job is still listed for a moment after its pilot's last word. One that stays is hung, or came late.
         strays = {name for name, job in unclaimed.items() if not job.state.ended}
         if stale := sorted(strays & self._strays):
-            self._later(partial(self._batch.cancel, stale), lambda _: None)
+            self._later(partial(self.batch.cancel, stale), lambda _: None)
         self._strays = strays
 
     def _listed(self) -> list[Pilot]:
@@ -108,6 +126,7 @@ class Jobs:
         before = pilot.job, pilot.state, pilot.note, pilot.started
         pilot.job, pilot.started = job.id, job.start or pilot.started
         if job.state.ended:
+            pilot.given_back |= job.state == JobState.PREEMPTED
             note = f"its job ended{f' as {job.reason}' if job.reason else ''}"
             self._end(pilot, None, note, crashed=job.state == JobState.EXITED, at=job.end)
             return
@@ -117,6 +136,10 @@ class Jobs:
                 pilot.fault = "its job started, but its workers never did"
             elif pilot.hosts and self._pilots.silence(pilot) > HUNG_AFTER:
                 pilot.fault = "it stopped giving signs of life"
+            if pilot.id in self._trimming:
+                self._ask_to_trim(pilot)
+        elif job.state == JobState.SUSPENDED:
+            self._pilots.cancel(pilot, "the scheduler suspended it for another job", grace=0, given_back=True)
         elif job.state == JobState.UNRUNNABLE:
             pilot.fault = f"the scheduler will never start it: {job.reason}"
         elif pilot.cancelled is None and not pilot.hosts:
@@ -129,6 +152,7 @@ class Jobs:
     def _end(
         self, pilot: Pilot, fault: str | None, note: str, *, crashed: bool = False, at: float | None = None
     ) -> None:
+        self._trimming.pop(pilot.id, None)
         pilot.fault = pilot.fault or fault
         self._pilots.end(pilot, note, crashed=crashed, at=at)
         if pilot.fault or pilot.note:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from gapfit.payload.text import Toml, at
 from gapfit.payload.units import parse_duration, parse_size
 
 DEFAULT_FILE = "gapfit.toml"
+FEW_QUEUED = 4  # pilots, when `max_queued` is unset
 
 
 class Cap(Struct, frozen=True):
@@ -23,6 +24,11 @@ class Cap(Struct, frozen=True):
 
     max_nodes: int
     max_time: float
+
+
+def capped(caps: Iterable[Cap], nodes: int) -> float:
+    """The time that the narrowest cap which holds so many nodes allows."""
+    return next((cap.max_time for cap in caps if nodes <= cap.max_nodes), math.inf)
 
 
 class Settings(Struct, frozen=True):
@@ -61,7 +67,7 @@ class Settings(Struct, frozen=True):
         return self.mode == "backfill"
 
 
-def _choice(*options: str) -> Callable[[Any], str]:
+def choice(*options: str) -> Callable[[Any], str]:
     def check(value: Any) -> str:
         if (word := fields.text(value).strip().lower()) not in options:
             raise InputError(f"{value!r} is not supported: {suggest(word, options)}")
@@ -72,11 +78,11 @@ def _choice(*options: str) -> Callable[[Any], str]:
 
 def _system(value: Any) -> str:
     word = fields.text(value).strip().lower()
-    return word if systems.is_built_in(word) else _choice(*systems.names())(value)
+    return word if systems.is_built_in(word) else choice(*systems.names())(value)
 
 
-def _switch(value: Any) -> bool:
-    return _choice("true", "false")(value) == "true"
+def switch(value: Any) -> bool:
+    return choice("true", "false")(value) == "true"
 
 
 def _caps(value: Any) -> list[Cap]:
@@ -98,12 +104,12 @@ def _budget(value: Any) -> float | None:
     raise InputError(f'expected a number of node-hours or "unlimited", not {value!r}')
 
 
-_CHECKS: dict[str, fields.Check] = {
+CHECKS: dict[str, fields.Check] = {
     "system": _system,
-    "yield": _switch,
+    "yield": switch,
     "yield_grace": parse_duration,
     "limits": _caps,
-    "mode": _choice("backfill", "queue"),
+    "mode": choice("backfill", "queue"),
     "budget_node_hours": _budget,
     "memory": parse_size,
     "setup": fields.shell_lines,
@@ -128,7 +134,7 @@ def located(path: str | None) -> Iterator[None]:
 
 
 def _build(table: dict[str, Any], path: str) -> Settings:
-    checked = fields.check_fields(table, _CHECKS, "setting")
+    checked = fields.check_fields(table, CHECKS, "setting")
     if "template" in checked:
         file = os.path.join(os.path.dirname(path), os.path.expanduser(checked["template"]))
         checked["template"] = os.path.abspath(file)
@@ -156,7 +162,7 @@ def load_settings(path: str | None) -> Settings:
     document = Toml(path := path or DEFAULT_FILE)
     for key, value in document.data.items():
         if key != "batch" or not isinstance(value, dict):
-            cure = "put it under a line that says [batch]" if key in _CHECKS else "the only table is [batch]"
+            cure = "put it under a line that says [batch]" if key in CHECKS else "the only table is [batch]"
             raise at(path, document.line_of(key), f"`{key}` is out of place: {cure}")
     with located(path):
         return _build(document.data.get("batch", {}), path)

@@ -1,15 +1,21 @@
 """The store, as the planner sees it."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
-from gapfit.launcher.pilots.demand import open_to_batch, time_left, weight
+from gapfit.launcher.pilots.demand import expected, open_to_batch, time_left, weight
+from gapfit.launcher.planner.estimates import estimate
 from gapfit.launcher.planner.limits import obstacle
-from gapfit.launcher.planner.model import Demand, Held, Phase
+from gapfit.launcher.planner.model import Demand, Held, Phase, Work
 from gapfit.launcher.settings import Settings
 from gapfit.payload.states import UNSTARTED, State
-from gapfit.workspace.records import Pilot, PilotState, Reach
+from gapfit.workspace.records import Pilot, PilotState, Reach, Shape, Siblings
 from gapfit.workspace.store import Store
+
+_RUNNING = """
+SELECT p.pilot, p.shape, count(*), avg(a.started)
+FROM payloads p LEFT JOIN attempts a ON a.payload=p.id AND a.number=p.attempt WHERE p.state=? GROUP BY 1, 2
+"""
 
 
 def own_pilots(store: Store) -> list[Pilot]:
@@ -28,32 +34,49 @@ def budget(store: Store, settings: Settings) -> float | None:
     return max(left - sum(pilot.nodes * (pilot.seconds or 0) for pilot in own_pilots(store)) / 3600, 0.0)
 
 
-def demand(store: Store, reach: Reach | None) -> list[Demand]:
+def hindrance(shape: Shape, reach: Reach) -> str | None:
+    """Why no pilot can ever run such a payload. What its siblings took is only a guess, and never the cause."""
+    time = estimate(shape, Siblings(), reach.seconds).time
+    return obstacle(shape.cores, time, reach, "grace" if shape.checkpoint else "time")
+
+
+def demand(store: Store, reach: Reach | None, *, gambles: bool = False) -> list[Demand]:
     """All that has not started and could, whichever pilot holds it for now."""
-    campaigns, counts = open_to_batch(store), Counter[int]()
+    campaigns, counts, kinds = open_to_batch(store), Counter[int](), []
     for state in UNSTARTED:
         for (_, number), count in store.counts[state].items():
             counts[number] += count
-    shapes = sorted(((store.shapes[number], count) for number, count in counts.items()), key=lambda it: it[0].rank())
-    return [
-        Demand(count, shape.cores, shape.time, weight(store, shape))
-        for shape, count in shapes
-        if shape.campaign in campaigns and not (reach and obstacle(shape.cores, shape.time, reach))
-    ]
+    for number in sorted(counts, key=lambda number: store.shapes[number].rank()):
+        if (shape := store.shapes[number]).campaign in campaigns and not (reach and hindrance(shape, reach)):
+            time, least = expected(store, shape)
+            stake = 0.0 if shape.checkpoint else time
+            kinds.append(Demand(counts[number], shape.cores, least if gambles else time, weight(store, shape), stake))
+    return kinds
 
 
 def is_staged(store: Store, pilot: Pilot) -> bool:
     return pilot.state == PilotState.PREPARING and not store.count([State.STAGING_IN], pilot=pilot.id)
 
 
-def held(store: Store, pilot: Pilot, *, staged: bool) -> Held:
-    """`staged` is whether it was so before the gaps were read."""
-    shape = pilot.nodes, pilot.cores
-    if not pilot.takes_work:
-        return Held(pilot.id, Phase.LEAVING, *shape, 0.0)
-    if pilot.state == PilotState.RUNNING:
-        running = ((store.shapes[n], count) for (at, n), count in store.counts[State.RUNNING].items() if at == pilot.id)
-        busy = sum(count * weight(store, kind) / max(pilot.cores // kind.cores, 1) for kind, count in running)
-        return Held(pilot.id, Phase.RUNNING, *shape, time_left(pilot), busy + pilot.nodes - pilot.slots / pilot.cores)
-    phase = Phase.QUEUED if pilot.state == PilotState.QUEUED else Phase.STAGED if staged else Phase.STAGING
-    return Held(pilot.id, phase, *shape, pilot.seconds or 0.0, waited=time.time() - (pilot.submitted or time.time()))
+def held(store: Store, staged: set[int]) -> list[Held]:
+    """`staged` are those that were so before the gaps were read."""
+    running = defaultdict(list)
+    for pilot, number, count, started in store.query(_RUNNING, State.RUNNING):
+        running[pilot].append((store.shapes[number], count, started or time.time()))
+    return [_held(store, pilot, running[pilot.id], staged=pilot.id in staged) for pilot in own_pilots(store)]
+
+
+def _held(store: Store, pilot: Pilot, running: list[tuple[Shape, int, float]], *, staged: bool) -> Held:
+    now, size, limit = time.time(), (pilot.nodes, pilot.cores), pilot.seconds or 0.0
+    if pilot.cancelled is not None:
+        return Held(pilot.id, Phase.LEAVING, *size, 0.0)
+    if pilot.state != PilotState.RUNNING:
+        phase = Phase.QUEUED if pilot.state == PilotState.QUEUED else Phase.STAGED if staged else Phase.STAGING
+        return Held(pilot.id, phase, *size, limit, waited=now - (pilot.submitted or now))
+    work, busy = [], pilot.nodes - pilot.slots / pilot.cores
+    for shape, count, started in running:
+        nodes = count / max(pilot.cores // shape.cores, 1)
+        work.append(Work(nodes, started, expected(store, shape._replace(grace=0.0)).time, shape.checkpoint))
+        busy += nodes * weight(store, shape)
+    phase, start = Phase.DRAINING if pilot.draining else Phase.RUNNING, pilot.started or now
+    return Held(pilot.id, phase, *size, time_left(pilot), busy, 0.0, start, start + limit, work)

@@ -40,7 +40,7 @@ def test_a_gap_below_min_time_is_left_and_said():
 
 def test_no_more_nodes_are_taken_than_the_demand_fills():
     assert shapes(decide([Step(8, 4)], [Demand(5, 1, 0, 1)])) == [(2, 43200)]
-    assert shapes(decide([Step(8, 4)], [Demand(3, 3, 0, 1)])) == [(3, 43200)]
+    assert shapes(decide([Step(8, 4)], [Demand(3, 3, 0, 1)])) == [(2, 43200), (1, 43200)]
     assert shapes(decide([Step(8, 4)], [Demand(200, 1, 0, 0.01)])) == [(1, 43200)]
     assert decide(demand=[]) == ([], [], {})
 
@@ -92,8 +92,8 @@ def test_queue_mode_needs_no_gap():
 
 
 def test_a_small_budget_is_shared_over_the_free_nodes():
-    assert shapes(decide([Step(8, 4)], budget=8)) == [(4, 3600), (4, 3600)]
-    assert shapes(decide([Step(8, 4)], [Demand(100, 1, 7000, 1)], budget=8)) == [(4, 7080)]
+    assert shapes(decide([Step(8, 4)], budget=8)) == [(3, 3600), (2, 3600), (2, 3600), (1, 3600)]
+    assert shapes(decide([Step(8, 4)], [Demand(100, 1, 7000, 1)], budget=8)) == [(3, 7080), (1, 7080)]
     assert "budget" in decide(budget=0.05).notes[0].text
 
 

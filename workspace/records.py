@@ -4,7 +4,7 @@ import math
 from enum import StrEnum
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gapfit.payload.states import Outcome, State
 from gapfit.workspace.process import Process
@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     time: float  # 0: no estimate
     removed: bool = False  # no longer in its campaign's file
     grace: float = 0.0  # of its checkpoint; 0: it has none
+    cut: bool = False  # `time` was set because it was cut short
 
     @property
     def checkpoint(self) -> bool:
@@ -77,6 +78,14 @@ class Attempt(Struct, gc=False):
     error: str | None = None
 
 
+class Siblings(Struct):
+    """What the payloads of a campaign that succeeded say about the rest."""
+
+    runs: list[tuple[float, float]] = []  # of the latest: its wall time, and that as a share of its estimate
+    usual: float = 0.0  # nine in ten took no longer; 0: not known, or negligible
+    quick: float = 1.0  # one in four needed only this share of its estimate
+
+
 class Campaign(Struct):
     id: int
     name: str
@@ -84,6 +93,7 @@ class Campaign(Struct):
     succeeded: int = 0
     seconds: float = 0.0  # the wall time of those
     succeeded_at: float = 0.0
+    siblings: Siblings = field(default_factory=Siblings)
     failed: int = 0
     paused: bool = False
     keep_going: bool = False
@@ -108,6 +118,8 @@ class Pilot(Struct, kw_only=True):
     seconds: float | None  # its time limit
     longest: float | None = None  # the longest payload that any pilot of its kind could run
     campaign: int | None = None  # set if `run` lent it, for this campaign alone
+    backfill: bool = False
+    gambles: bool = False  # with nothing else to do, it tries payloads that may well not finish in its time
     starter: Process | None = None
     job: str | None = None
     submitted: float | None = None
@@ -183,6 +195,7 @@ class Launcher(Struct):
     gaps: list[Gap] = []
     reach: Reach | None = None
     notes: list[str] = []  # why its last plan started no more pilots
+    remarks: list[str] = []  # what the site and its rules mean for it
     error: str | None = None  # why the scheduler is not answering
     failures: int = 0  # pilots in a row that were refused or did no work
     failure: str | None = None
@@ -194,4 +207,5 @@ class Ledger(Struct):
     tag: str  # in each pilot's name, to tell ours from those of other workspaces
     pilots: int = 0
     spent: float = 0.0  # node-hours, of pilots that have ended
+    submissions: list[float] = []  # when, in about the last hour
     launcher: Launcher | None = None

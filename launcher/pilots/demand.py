@@ -3,13 +3,14 @@
 import math
 import time
 
+from gapfit.launcher.planner.estimates import Estimate, estimate
 from gapfit.launcher.planner.limits import usable
-from gapfit.workspace.records import Pilot, Shape
+from gapfit.workspace.records import Pilot, Shape, Siblings
 from gapfit.workspace.store import Store
 
 HORIZON = 60.0
 _LIGHTEST = 0.001
-_SHORTEST_STRETCH = 1.0
+_NO_SIBLINGS = Siblings()
 
 
 def weight(store: Store, shape: Shape) -> float:
@@ -18,20 +19,23 @@ def weight(store: Store, shape: Shape) -> float:
     if not campaign.succeeded:
         return 1.0
     # The first to finish are the short ones, so a long wait for the next says more than their mean.
-    expected = shape.time or max(campaign.seconds / campaign.succeeded, time.time() - campaign.succeeded_at - 1)
-    return min(max(expected / HORIZON, _LIGHTEST), 1.0)
+    usual = shape.time or max(campaign.seconds / campaign.succeeded, time.time() - campaign.succeeded_at - 1)
+    return min(max(usual / HORIZON, _LIGHTEST), 1.0)
 
 
-def needs(store: Store, shape: Shape) -> float:
-    """The least time that a pilot must have left, to start such a payload."""
-    if not shape.checkpoint:
-        return shape.time
-    # It should work for as long as it may take to save, unless no pilot is that long. In any case it needs more
-    # than its grace, so one that has saved for a deadline is not started again before it.
-    stretch = min(shape.grace, shape.time or math.inf)
-    if (launcher := store.ledger.launcher) and launcher.reach:
-        stretch = min(stretch, (launcher.reach.seconds - shape.grace) / 2)
-    return shape.grace + max(stretch, _SHORTEST_STRETCH)
+def expected(store: Store, shape: Shape, *, guess: bool = True) -> Estimate:
+    """Without `guess` it goes by `time` alone: the nodes of a lent pilot are paid for, so it may as well try."""
+    reach = store.ledger.launcher.reach if store.ledger.launcher else None
+    longest = (
+        math.inf if reach is None else min(reach.seconds, math.inf if reach.affordable is None else reach.affordable)
+    )
+    return estimate(shape, store.campaigns[shape.campaign].siblings if guess else _NO_SIBLINGS, longest)
+
+
+def needs(store: Store, shape: Shape, pilot: Pilot, left: float) -> float:
+    """The least time that this pilot, which has so much left, must have to start such a payload."""
+    time, least = expected(store, shape, guess=pilot.campaign is None)
+    return least if pilot.gambles and time > left else time
 
 
 def time_left(pilot: Pilot) -> float:

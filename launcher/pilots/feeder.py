@@ -9,8 +9,9 @@ import math
 import time
 from collections import Counter, defaultdict
 
-from gapfit.launcher.pilots.demand import needs, open_to_batch, time_left, weight
+from gapfit.launcher.pilots.demand import expected, needs, open_to_batch, time_left, weight
 from gapfit.launcher.pilots.post import Post
+from gapfit.launcher.planner.estimates import favoured
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot.records import Drain
 from gapfit.workspace.moves import release
@@ -37,7 +38,20 @@ class _Stock:
 
     def fits(self, shape: Shape) -> bool:
         allowed = shape.campaign in self._campaigns and shape.cores <= self.pilot.cores
-        return allowed and needs(self._store, shape) <= self._left
+        return allowed and needs(self._store, shape, self.pilot, self._left) <= self._left
+
+    def prefer(self, ready: list[int]) -> list[int]:
+        """Among shapes of one priority and width: the favoured, then those that fit, then the shortest of the rest."""
+        if not self.pilot.backfill:
+            return ready
+        store, bound = self._store, min(self._left, favoured(time.time() - (self.pilot.started or time.time())))
+
+        def order(number: int) -> tuple[int, int, bool, float]:
+            shape = store.shapes[number]
+            seconds = expected(store, shape).time
+            return -shape.priority, -shape.cores, seconds > bound, seconds if seconds > self._left else -seconds
+
+        return sorted(ready, key=order)
 
     def add(self, number: int, shape: Shape, count: int) -> None:
         self.held[number] += count
@@ -78,7 +92,7 @@ class Feeder:
         ready = sorted((number for _, number in store.counts[State.READY]), key=lambda n: store.shapes[n].rank())
         order = sorted(stocks.values(), key=lambda stock: (not stock.pilot.hosts, -stock.room()))
         for stock in order:
-            for number in ready:
+            for number in stock.prefer(ready) if stock.room() > 0 else ():
                 if stock.room() <= 0:
                     break
                 if stock.fits(shape := store.shapes[number]):
@@ -87,7 +101,7 @@ class Feeder:
         for number in ready:
             widths[store.shapes[number].cores].append(number)
         for stock, alike in itertools.product(order, widths.values()):
-            self._stock_up(stock, alike, order)
+            self._stock_up(stock, stock.prefer(alike), order)
         self._recalled_at = {n: at for n, at in self._recalled_at.items() if at > time.monotonic() - RECALL_INTERVAL}
         self._recall_paused(stocks)
         for stock in order:

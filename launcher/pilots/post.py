@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import msgspec
 
-from gapfit.launcher.pilots.demand import needs
+from gapfit.launcher.pilots.demand import needs, time_left
 from gapfit.payload.model import Input, decode_payload
 from gapfit.payload.states import State
 from gapfit.pilot import records, spool
@@ -43,7 +43,8 @@ class Post:
         """`staged` replaces the inputs, with the places from which the pilot is to copy them."""
         store, assignments = self._store, []
         specs, defined = store.specs(row.id for row in rows), self._defined[pilot.id]
-        times = {number: needs(store, store.shapes[number]) for number in {row.shape for row in rows}}
+        left = time_left(pilot)
+        times = {number: needs(store, store.shapes[number], pilot, left) for number in {row.shape for row in rows}}
         for row in rows:
             origin, spec = specs[row.id]
             if origin not in defined:

@@ -1,20 +1,22 @@
 """What the end of an attempt means for its payload and its campaign."""
 
+import math
 import os
 import time
 
+from gapfit.launcher.pilots.demand import expected
+from gapfit.launcher.planner.estimates import after_cut, learn
 from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import IN_PILOT, Outcome, State
 from gapfit.payload.units import format_duration
 from gapfit.pilot.records import Finished, Returned, Started
 from gapfit.workspace.moves import forget_checkpoint, release
-from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, coarse
+from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row
 from gapfit.workspace.store import Store
 
 # A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
 # with an eighth of the company that it had, and only the deaths that it then has alone count against it.
 SUSPECT_AFTER, THINNING, GUILTY_AFTER = 2, 8, 3
-LONGER = 1.5  # a payload that ran out of pilot next gets this much more
 
 
 def fail(store: Store, row: Row, error: str | None) -> None:
@@ -34,6 +36,7 @@ def finish(store: Store, row: Row, wall: float) -> None:
     campaign.succeeded += 1
     campaign.seconds += wall + row.spent
     campaign.succeeded_at = time.time()
+    learn(campaign.siblings, wall + row.spent, store.shapes[row.shape].time)
     store.save(campaign)
 
 
@@ -59,8 +62,15 @@ def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
         ran = format_duration(wall)
         fail(store, row, f"outlasts the longest pilot allowed: it ran for {ran}. Raise `max_time`, or split the work")
     else:
-        longer = min(coarse(max(shape.time, wall * LONGER)), pilot.longest or float("inf"))
-        release(store, row, shape._replace(time=longer))
+        release(store, row, after_cut(shape, expected(store, shape), wall, pilot.longest or math.inf))
+
+
+def _give_way(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
+    """Its nodes were wanted. That says something about the payload only if it had outlived its estimate."""
+    shape = store.shapes[row.shape]
+    known = expected(store, shape)
+    outlived = wall > known.time and not shape.checkpoint
+    release(store, row, after_cut(shape, known, wall, pilot.longest or math.inf) if outlived else None)
 
 
 def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
@@ -74,6 +84,8 @@ def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
             store.move(row, State.STAGING_OUT)
         else:
             finish(store, row, result.wall)
+    elif result.outcome == Outcome.CUT and pilot.given_back and not (row.killed or row.superseded):
+        _give_way(store, pilot, row, result.wall)
     elif row.killed or row.superseded or result.outcome in (Outcome.CUT, Outcome.SAVED, Outcome.KILLED):
         release(store, row)
     elif result.outcome == Outcome.EXPIRED:

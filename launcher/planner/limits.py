@@ -1,11 +1,14 @@
 """The shapes that a pilot may have, and the payloads that those can hold."""
 
 import math
+from itertools import pairwise
 
 from gapfit.launcher.planner.model import Machine, Step
-from gapfit.launcher.settings import Settings
+from gapfit.launcher.settings import Settings, capped
 from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.records import Gap, Reach
+
+BLIND_LIMIT = 3600.0
 
 
 def usable(seconds: float) -> float:
@@ -28,10 +31,19 @@ class Limits:
 
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self._machine = machine
+        self._caps = settings.limits
+        self.trims = machine.trims
+        self.blind = machine.blind and settings.backfill
         self.min_nodes = max(settings.min_nodes, machine.min_nodes)
         self.max_nodes = min(settings.max_nodes, machine.max_nodes or settings.max_nodes)
         self.max_pilots = min(settings.max_pilots, machine.max_pilots or settings.max_pilots)
-        self.longest = max(self.round_down(min(settings.max_time, machine.max_seconds or math.inf)), machine.grain)
+        # Nobody can give nodes back to a job that they cannot see, unless the scheduler takes them.
+        unseen = BLIND_LIMIT if self.blind and not machine.preemptible else math.inf
+        self._most = max(
+            self.round_down(min(settings.max_time, machine.max_seconds or math.inf, unseen)), machine.grain
+        )
+        widest = min(self.max_nodes, sum(size.nodes for size in machine.sizes))
+        self.longest = max(map(self.cap, self.widths(widest, widest)), default=self._most)
         self.shortest = min(self._round_up(settings.min_time), self.longest)
 
     def round_down(self, seconds: float) -> float:
@@ -40,12 +52,26 @@ class Limits:
     def _round_up(self, seconds: float) -> float:
         return math.ceil(seconds / self._machine.grain) * self._machine.grain
 
+    def cap(self, nodes: int) -> float:
+        """The longest limit of a pilot this wide."""
+        return self.round_down(min(capped(self._caps, nodes), self._most))
+
+    def widths(self, wanted: int, most: int) -> list[int]:
+        """Of each range of widths that has a cap of its own, the nearest to that wanted. The nearest comes first."""
+        edges = [0, *(cap.max_nodes for cap in self._caps), most]
+        ranges = [(max(low + 1, self.min_nodes), min(high, most)) for low, high in pairwise(edges)]
+        nearest = [min(max(wanted, low), high) for low, high in ranges if low <= high]
+        return sorted(nearest, key=lambda width: abs(width - wanted))
+
+    def until(self, due: float, start: float) -> float:
+        """The longest limit with which a job that starts then is out of the way of one that is due."""
+        return self.round_down(due // self._machine.resolution * self._machine.resolution - start)
+
     def window(self, step: Step, now: float) -> float:
         """The longest limit with which a pilot would be started on these nodes."""
         if step.until is None:
             return self.longest
-        end = step.until // self._machine.resolution * self._machine.resolution
-        return min(self.round_down(end - now - self._machine.latency), self.longest)
+        return min(self.until(step.until, now + self._machine.latency), self.longest)
 
     def needed_for(self, time: float) -> float:
         """The shortest pilot that holds a payload of this estimate."""
@@ -60,7 +86,7 @@ class Limits:
         return Reach(max(sizes, default=0), usable(self.longest), affordable)
 
 
-def obstacle(cores: int, time: float, reach: Reach) -> str | None:
+def obstacle(cores: int, time: float, reach: Reach, field: str = "time") -> str | None:
     """Why no pilot can ever run such a payload, and the cure."""
     if not reach.cores:
         return "no pilot can be made: `min_nodes` is more than the queue has or allows"
@@ -70,7 +96,9 @@ def obstacle(cores: int, time: float, reach: Reach) -> str | None:
         return "the allocation's time is up: run the same command in a new one"
     if time > reach.seconds:
         longest = format_duration(reach.seconds)
-        return f"needs {format_duration(time)}, but a pilot can give it at most {longest}: lower `time`, or allow more"
+        return (
+            f"needs {format_duration(time)}, but a pilot can give it at most {longest}: lower `{field}`, or allow more"
+        )
     if reach.affordable is not None and time > reach.affordable:
         return "what is left of the budget pays for no pilot that fits: raise `budget_node_hours` and start anew"
     return None

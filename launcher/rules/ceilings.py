@@ -8,15 +8,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gapfit.launcher.rules.model import Rules, Scope, capped
+from gapfit.launcher.rules.model import Rules, Scope
 from gapfit.launcher.rules.reader import CEILINGS, load_rules
-from gapfit.launcher.settings import Cap, Settings
+from gapfit.launcher.settings import FEW_QUEUED, Cap, Settings, capped
 from gapfit.payload.errors import GapfitError
 from gapfit.payload.units import format_duration, plural
 
 DEFAULT_FILE = "/etc/gapfit/site.toml"
 _TIMES = ("poll", "min_time", "max_time", "yield_grace", "start_timeout")
-_FEW = 4  # queued pilots, when `max_queued` is unset
 # For each thing that the rules judge: the setting to use, and the words with which sbatch and qsub would override it.
 _OVERRIDES = {
     "queue": ("queue", r"-p|--partition", r"-q"),
@@ -74,7 +73,7 @@ def _lowered(settings: Settings, ceilings: dict[str, Any]) -> Settings:
     changes: dict[str, Any] = {"poll": max(settings.poll, ceilings.get("min_poll", 0))}
     for name in CEILINGS:
         if (value := getattr(settings, name)) is None:
-            value = _FEW if name == "max_queued" else math.inf
+            value = FEW_QUEUED if name == "max_queued" else math.inf
         if ceilings.get(name) is not None and ceilings[name] < value:
             changes[name] = ceilings[name]
     if ceilings.get("yield"):  # or mode = "queue" would be a way round it

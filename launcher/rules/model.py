@@ -3,12 +3,12 @@
 import math
 import os
 import pwd
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
 
-from gapfit.launcher.settings import Cap
+from gapfit.launcher.settings import Cap, capped
 from gapfit.payload.errors import GapfitError
 
 # What a rule can require, and how qsub spells it.
@@ -57,11 +57,6 @@ class Rules(Struct, frozen=True):
 
     def default(self, name: str, options: Mapping[str, str]) -> Any:
         return next((scope.defaults[name] for scope in self.scopes(options) if name in scope.defaults), None)
-
-
-def capped(caps: Iterable[Cap], nodes: int) -> float:
-    """The time that the narrowest cap which holds so many nodes allows."""
-    return next((cap.max_time for cap in caps if nodes <= cap.max_nodes), math.inf)
 
 
 def _user() -> str:

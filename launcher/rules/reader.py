@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gapfit.launcher.rules.model import OPTIONS, Rules, Scope
-from gapfit.launcher.settings import _CHECKS, Cap, _choice, _switch
+from gapfit.launcher.settings import CHECKS, Cap, choice, switch
 from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.text import Toml, at
@@ -35,7 +35,7 @@ def _matching(pattern: str, wanted: str) -> fields.Check:
 
 
 def _required(value: Any) -> list[str]:
-    return [_choice(*OPTIONS)(word) for word in fields.words([value] if isinstance(value, str) else value)]
+    return [choice(*OPTIONS)(word) for word in fields.words([value] if isinstance(value, str) else value)]
 
 
 def _caps(value: Any) -> list[Cap]:
@@ -63,17 +63,17 @@ _SCOPE: dict[str, fields.Check] = {
     "limits": _caps,
 }
 _TOP: dict[str, fields.Check] = {
-    "submit_with": _choice("qsub", "msub"),
+    "submit_with": choice("qsub", "msub"),
     "output_format": _matching(
         r"[^%\0-\x08\x0b-\x1f]*(%s[^%\0-\x08\x0b-\x1f]*)?", "text whose only % is one %s, for the job id"
     ),
     **dict.fromkeys((*_KINDS, "launcher"), fields.table),
 }
 _LAUNCHER: dict[str, fields.Check] = {
-    "paused": _switch,
+    "paused": switch,
     "reason": fields.filled,
     "min_poll": fields.duration,
-    **{name: _CHECKS[name] for name in (*CEILINGS, "mode", "yield")},
+    **{name: CHECKS[name] for name in (*CEILINGS, "mode", "yield")},
 }
 
 
