@@ -11,7 +11,7 @@ from typing import Annotated, cast
 import typer
 
 from gapfit import __version__
-from gapfit.cli import campaigns, control, queries, reports, service
+from gapfit.cli import campaigns, control, queries, reports, service, simulation
 from gapfit.cli.filter import filter_
 from gapfit.cli.output import plain, tell
 from gapfit.payload.errors import GapfitError, InputError
@@ -28,7 +28,7 @@ def _add(group: typer.Typer, panel: str | None, *commands: Callable[..., None]) 
 _add(app, "Run", campaigns.run, campaigns.submit, campaigns.wait)
 _add(app, "Look", queries.status, queries.list_, queries.show, queries.logs, queries.why, reports.report)
 _add(app, "Steer", control.signal, control.kill, control.retry)
-_add(app, "Cluster", service.init, service.doctor, service.gaps, filter_)
+_add(app, "Cluster", service.init, service.doctor, service.gaps, simulation.simulate, filter_)
 _add(launcher, None, service.start, service.stop, service.drain)
 app.add_typer(launcher, name="launcher", rich_help_panel="Cluster")
 
