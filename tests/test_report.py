@@ -1,4 +1,4 @@
-"""`gapfit report` on real local runs, and on a store that holds what only a cluster would put there."""
+"""`gapfit report` on real runs, and on stores that are filled by hand to hold hours of round numbers."""
 
 import time
 from html.parser import HTMLParser
@@ -114,6 +114,27 @@ def test_a_checkpoint_is_harvested_unless_its_payload_begins_afresh(user, then, 
     assert (history[0]["outcome"], saved) == ("saved", pytest.approx(hours[0], abs=1e-6))
     expected = sum(each for each, counts in zip(hours, kept, strict=True) if counts)
     assert user.json("report")["node_hours"]["harvested"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.xdist_group("installed")
+def test_a_backfill_run_shows_the_machine_and_what_it_gave_back(cluster):
+    user = cluster.user
+    cluster.occupy("--exclusive", "-N", "2", "-t", "60")
+    cluster.configure()
+    user("submit", user.commands([gate()] * 40))
+    user("launcher", "start")
+    until(lambda: user.json("report")["timeline"][-1:] == [[2, 6, 0]])
+    user.await_count("running", 24)
+    cluster.occupy("--exclusive", "-N", "6", "-t", "60")
+    until(lambda: user.json("report")["timeline"][-1] == [8, 0, 0])
+    user("launcher", "stop", "--cancel")
+    report = user.json("report", "--html", "page.html")
+    hours = report["node_hours"]
+    assert report["pilots_given_back"] > 0
+    assert 0 < report["waste"]["cut_short"] < hours["charged"] == hours["wasted"] < hours["given_back"]
+    assert hours["charged"] == pytest.approx(user.json("status")["node_hours_spent"], abs=1e-4)
+    assert 0 < hours["offered"] <= 6 * (report["end"] - report["start"]) / HOUR
+    assert "Others' jobs" in Page(user.folder / "page.html").text
 
 
 def test_every_node_hour_of_a_cluster_run_is_accounted_for(user):

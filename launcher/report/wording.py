@@ -54,9 +54,9 @@ def policy(run: Simulation) -> str:
 
 
 def setting(run: Simulation) -> list[Figure]:
-    counted = f"after the first {run.warm_up}" if run.warm_up else "from the first, as they are too few for a warm-up"
+    counted = f"the first {run.warm_up} are a warm-up" if run.warm_up else "all count, being too few for a warm-up"
     return [
-        Figure("Log", f"{run.log}: {_many(run.nodes, 'node')}, and {_many(run.jobs, 'job')} measured {counted}"),
+        Figure("Log", f"{run.log}: {_many(run.jobs, 'job')} on {_many(run.nodes, 'node')}; {counted}"),
         Figure("Dropped", tally(run.dropped) or "no jobs"),
         Figure("Policy", policy(run)),
     ]
