@@ -3,11 +3,24 @@ import copy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gapfit.launcher.planner.limits import Limits, obstacle, staircase, usable
-from gapfit.launcher.planner.model import Cancel, Demand, Held, Machine, Phase, Prepare, Snapshot, Step, Submit, View
+from gapfit.launcher.planner.model import (
+    Cancel,
+    Demand,
+    Held,
+    Machine,
+    Phase,
+    Prepare,
+    Snapshot,
+    Step,
+    Submit,
+    View,
+    Work,
+)
 from gapfit.launcher.planner.plan import plan
-from gapfit.launcher.settings import Settings
+from gapfit.launcher.settings import Cap, Settings
 from gapfit.workspace.records import Gap
 
 NOW = 60_000.0
@@ -122,3 +135,75 @@ def test_every_plan_fits_the_gaps_the_limits_and_the_budget(steps, demand, budge
         assert any(kind.cores <= pilot.cores and kind.time <= usable(pilot.seconds) for kind in demand)
         free = [step for step in steps if step.until is None or step.until >= NOW + pilot.seconds]
         assert sum(it.nodes for it in pilots if it.seconds >= pilot.seconds) <= sum(step.nodes for step in free)
+
+
+def test_a_step_is_cut_into_pilots_of_falling_size_and_finest_where_much_work_is_at_stake():
+    def widths(stake):
+        return [nodes for nodes, _ in shapes(decide([Step(19, 4)], [Demand(1e6, 1, 0, 1, stake)], max_queued=20))]
+
+    assert widths(0) == [7, 5, 3, 2, 2]
+    assert widths(7200) == [7, 5, 3, 2, 1, 1]
+
+
+def test_the_last_places_go_to_the_steps_that_are_worth_most():
+    steps = [Step(1, 4), Step(7, 4, NOW + 4000)]
+    assert shapes(decide(steps, max_pilots=2)) == [(1, 43200), (7, 3900)]
+    assert shapes(decide(steps, max_pilots=1)) == [(8, 3900)]
+
+
+def running(nodes, busy, age, time=0):
+    return Held(1, Phase.RUNNING, nodes, 4, 30_000, busy, 0, NOW - age, NOW + 30_000, [Work(busy, NOW - age, time)])
+
+
+def test_a_small_pilot_makes_way_for_a_large_gap_unless_it_would_lose_more():
+    assert "max_pilots" in decide([Step(7, 4)], pilots=[running(1, 1, 600)], max_pilots=1).actions[0].reason
+    assert not decide([Step(7, 4)], pilots=[running(1, 1, 9000)], max_pilots=1).actions
+    assert not decide([Step(7, 4)], pilots=[running(1, 1, 600)], max_pilots=1, max_nodes=1).actions
+    assert not decide([Step(7, 4)], [Demand(4, 1, 0, 1)], pilots=[running(1, 1, 600)], max_pilots=1).actions
+
+
+def test_many_nodes_are_not_held_for_a_few_stragglers():
+    def ends(pilot, demand=(), **settings):
+        return [action.reason for action in decide([], list(demand), [pilot], **settings).actions]
+
+    assert ends(running(8, 0.5, 300)) == ["it holds 8 nodes for a few stragglers"]
+    assert ends(running(8, 1, 60, time=7200))
+    assert not ends(running(8, 0.5, 20))  # they may be about to finish
+    assert not ends(running(8, 1, 7000, time=7200))
+    assert not ends(running(8, 3, 300))
+    assert not ends(running(8, 0.5, 300), PLENTY)
+    assert not ends(running(8, 0.5, 300)._replace(phase=Phase.DRAINING))
+    assert not ends(running(8, 0.5, 300), min_nodes=8)  # the next would be as wide
+    assert not ends(running(8, 1, 60, time=7200), limits=[Cap(7, 3600)])
+
+
+def test_wall_time_caps_follow_the_node_count():
+    caps = [Cap(2, 1800), Cap(5, 7200)]
+    assert shapes(decide([Step(8, 4)], limits=caps)) == [(3, 7200), (2, 1800), (2, 1800), (1, 1800)]
+    outcome = decide([Step(8, 4)], [Demand(1000, 1, 3600, 1)], limits=caps)
+    assert shapes(outcome) == [(3, 7200), (3, 7200)]
+    assert "`limits`" in outcome.notes[0].text
+    staged = [Held(7, Phase.STAGED, 4, 4, 7200)]
+    assert shapes(decide([Step(2, 4)], pilots=staged, limits=caps)) == [(2, 1800)]
+    assert Limits(Settings(limits=[*caps, Cap(8, 600)]), MACHINE).longest == 7200
+
+
+def test_the_users_other_jobs_count_against_a_sites_caps():
+    def count(machine=MACHINE, submitted=0, **settings):
+        view = View([Step(8, 4)], own_waiting=2, own_running=3)
+        return len(plan(Snapshot(NOW, Settings(**settings), machine, view, PLENTY, [], submitted=submitted)).actions)
+
+    assert count() == 4
+    assert count(max_queued=3) == 1
+    assert count(replace(MACHINE, max_jobs=7)) == 2
+    assert count(submitted=119) == 1
+
+
+def test_where_jobs_are_hidden_the_scheduler_shapes_pilots_of_an_hour_at_most():
+    def actions(pilots=(), **traits):
+        machine, view = replace(MACHINE, blind=True, **traits), View([Step(2, 4)])
+        return plan(Snapshot(NOW, Settings(), machine, view, [Demand(99, 1, 600, 1)], list(pilots))).actions
+
+    assert [action.seconds for action in actions()] == [3600]
+    assert [action.seconds for action in actions(preemptible=True)] == [43200]
+    assert [(action.seconds, action.least) for action in actions([Held(7, Phase.STAGED, 2, 4, 3600)])] == [(3600, 660)]

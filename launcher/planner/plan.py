@@ -43,8 +43,8 @@ def _holds_stragglers(draft: Draft, pilot: Held) -> bool:
     # An estimate can be far too high, and one that has passed says nothing, so the age so far also counts.
     ages = [(now - work.started, work.time) for work in pilot.work]
     rest = min(max(min(time - age, 10 * age) if age < time else age for age, time in ages), pilot.end - now)
-    whole = max(age for age, _ in ages) + rest
-    needed = min((n for n in limits.widths(busy, pilot.nodes) if limits.cap(n) >= whole), default=pilot.nodes)
+    whole = max(max(age + rest, time) for age, time in ages)
+    needed = min((n for n in limits.widths(busy, pilot.nodes) if usable(limits.cap(n)) >= whole), default=pilot.nodes)
     again = loss(pilot._replace(nodes=needed), now) + RESTART
     return pilot.nodes - needed >= MANY * needed and (pilot.nodes - needed) * rest > 2 * again
 

@@ -19,7 +19,7 @@ class Easy:
         self.pilots: dict[int, tuple[float, int]] = {}  # the end of each one's limit, and its nodes
         self._ends: list[tuple[float, int]] = []
 
-    def _reservation(self) -> tuple[float, int]:
+    def reservation(self) -> tuple[float, int]:
         """When the first waiting job is due, and how many nodes it then leaves."""
         if not self.waiting:
             return math.inf, self.free
@@ -42,7 +42,7 @@ class Easy:
         while self.waiting and self.waiting[0].nodes <= self.free:
             started.append(self._start(self.waiting[0], now))
         if small := [job for job in self.waiting if job.nodes <= self.free] if self.free else []:
-            due, spare = self._reservation()
+            due, spare = self.reservation()
             for job in small:
                 outlasts = now + job.seconds > due
                 if job.nodes <= (min(self.free, spare) if outlasts else self.free):
@@ -57,7 +57,7 @@ class Easy:
     def steps(self) -> list[Step]:
         if not self.free:
             return []
-        due, spare = self._reservation()
+        due, spare = self.reservation()
         lasting = min(spare, self.free)
         return [step for step in (Step(lasting, 1), Step(self.free - lasting, 1, due)) if step.nodes]
 
@@ -65,7 +65,7 @@ class Easy:
         ours = {number: nodes for number, (_, nodes) in self.pilots.items()}
         return Queue([Zone(self.free, tuple(self._ends), ours)], tuple(self.waiting))
 
-    def admit(self, pilot: int, nodes: int, now: float, end: float) -> bool:
+    def admit(self, pilot: int, nodes: int, end: float) -> bool:
         """Start a pilot, if that takes nothing that the first waiting job needs. Call `schedule` first."""
         if nodes > sum(step.nodes for step in self.steps() if end <= (step.until or math.inf)):
             return False

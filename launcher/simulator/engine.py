@@ -178,7 +178,7 @@ class _Simulation:
 
     def launch(self, number: int, nodes: int, seconds: float) -> None:
         self.submitted.append(self.now)
-        if self.scheduler.admit(number, nodes, self.now, self.now + seconds):
+        if self.scheduler.admit(number, nodes, self.now + seconds):
             pilot = self.pilots[number] = _Pilot(number, nodes, self.now, seconds)
             self.at(min(pilot.end, self.closes), self.end, pilot, True)
             self.at(self.now + self.delays.boot, self.boot, pilot)
