@@ -59,7 +59,8 @@ class Pilots(Service):
             self._next_round, self._seen = time.monotonic() + _ROUNDS, -1
             for pilot in list(store.pilots.values()):
                 if pilot.live and self._is_abandoned(pilot):
-                    self.end(pilot, "it was lost with the process that started it")
+                    last_seen = time.time() - self.silence(pilot)
+                    self.end(pilot, "it was lost with the process that started it", at=last_seen)
                 elif pilot.live and grant.measure(pilot):  # the scheduler may have told its start
                     store.save(pilot)
         self._staging.collect()
@@ -196,7 +197,8 @@ class Pilots(Service):
     def _account(self, pilot: Pilot, ended: float) -> None:
         ledger = self._store.ledger
         ran = os.path.exists(f"{self._store.pilot_folder(pilot.id)}/{launch.LOG}")
-        if started := pilot.started or (pilot.submitted if ran else None):  # when in doubt, charge more
+        pilot.started = pilot.started or (pilot.submitted if ran else None)  # when in doubt, charge more
+        if started := pilot.started:
             ledger.spent += pilot.nodes * min(max(ended - started, 0), pilot.seconds or 0) / 3600
         if ledger.launcher and pilot.barren:
             ledger.launcher.failures += 1

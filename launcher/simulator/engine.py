@@ -72,7 +72,7 @@ class _Simulation:
         self.longest = Limits(settings, self.machine).longest
         self.supply = Supply(mix, seed, delays.save, usable(self.longest)) if mix else None
         self.saves = bool(mix and mix.checkpoint)
-        self.result = Replay([], [], [], [], [])
+        self.result = Replay([], [], [], [], [], [])
         self.now, self.closes = jobs[0].submit, jobs[-1].submit
         self.events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self.numbers, self.pilot_numbers = itertools.count(), itertools.count(1)
@@ -213,6 +213,7 @@ class _Simulation:
         if self.pilots.pop(pilot.id, None):
             for lane, work in pilot.work.items():
                 kept = max(self.now - work.started - self.delays.save, 0) if self.saves else 0.0
+                self.result.cut.append(Span(pilot.name, int(work.nodes), work.started + kept, self.now))
                 if kept:
                     self.result.work.append(Span(pilot.name, int(work.nodes), work.started, work.started + kept))
                 self.supply.give_back(pilot.payloads.pop(lane), self.now - work.started, kept, expired=expired)

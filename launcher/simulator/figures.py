@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gapfit.launcher.report.summary import hours, node_seconds, summarise
 from gapfit.launcher.simulator.logs import Log
 from gapfit.launcher.simulator.model import Replay
-from gapfit.workspace.report import Change, Report, Simulation
+from gapfit.workspace.report import Change, Report, Simulation, Waste
 
 WARM_UP = 200  # jobs that fill the machine, which starts empty
 
@@ -36,6 +36,8 @@ def compare(log: Log, trial: Trial, replay: Replay, baseline: Replay) -> Report:
     waits = [[span.start - job.submit for job, span in zip(jobs, run.natives[warm_up:], strict=True)] for run in both]
     idle, kept = log.nodes * (closes - opens) - used[0], node_seconds(replay.work, *window)
     report = summarise(window, replay.samples, replay.pilots, replay.given_back, harvested=kept)
+    cut = node_seconds(replay.cut, *window)
+    report.waste = Waste(hours(cut), 0.0, hours(report.node_hours.wasted * 3600 - cut))
     report.start, report.end = (moment + (log.epoch or 0) for moment in window)
     report.simulation = Simulation(
         **trial._asdict(),

@@ -24,5 +24,6 @@ class Replay(NamedTuple):
     natives: list[Span]  # in the order of the jobs given
     pilots: list[Span]
     work: list[Span]  # that was kept, each under its pilot's id
+    cut: list[Span]  # work that was lost
     given_back: list[Span]  # from the end of each pilot that gave way, to that of its limit
     samples: list[Sample]
