@@ -9,6 +9,7 @@ from gapfit.launcher.batch import gridengine_status, moab, torque_status
 from gapfit.launcher.batch.base import BatchError, JobState, Order, QueueFullError, RefusedError
 from gapfit.launcher.batch.gridengine import GridEngine
 from gapfit.launcher.batch.moab import Window
+from gapfit.launcher.batch.pbs_site import user_name
 from gapfit.launcher.batch.torque import Torque
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
@@ -60,7 +61,7 @@ partition west:
 def replay(user, monkeypatch):
     made = Replay(user)
     monkeypatch.setenv("PATH", user.env["PATH"])
-    monkeypatch.setenv("LOGNAME", "someone")
+    monkeypatch.setenv("LOGNAME", "not-this-user")
     return made
 
 
@@ -117,7 +118,7 @@ def test_torques_states_are_read_though_another_job_breaks_the_xml(replay):
         ("C", ""): JobState.REMOVED,
     }
     jobs = [
-        f"<Job><Job_Id>{n}.a</Job_Id><Job_Name>p-{n}</Job_Name><Job_Owner>someone@a</Job_Owner>"
+        f"<Job><Job_Id>{n}.a</Job_Id><Job_Name>p-{n}</Job_Name><Job_Owner>{user_name()}@a</Job_Owner>"
         f"<job_state>{state}</job_state><exit_status>{status}</exit_status></Job>"
         for n, (state, status) in enumerate(cases)
     ]

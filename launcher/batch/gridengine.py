@@ -4,7 +4,6 @@ A free host is usable until the earliest reservation that names it. The schedule
 pilot is confined to the hosts that were free, and uses whatever it is given there.
 """
 
-import getpass
 import math
 import os
 import re
@@ -20,6 +19,7 @@ from gapfit.launcher.batch.formats import granted, parse_seconds
 from gapfit.launcher.batch.gridengine_queue import Host, hosts_of, wanted
 from gapfit.launcher.batch.gridengine_site import FILL_UP, ONE_HOST, ROUND_ROBIN, Environment, Site, Wishes
 from gapfit.launcher.batch.gridengine_status import Entry, Listing, ask
+from gapfit.launcher.batch.pbs_site import user_name
 from gapfit.launcher.batch.variables import passed_on
 from gapfit.launcher.batch.zones import Occupancy, build_queue
 from gapfit.launcher.pilots import launch
@@ -131,7 +131,7 @@ class GridEngine(BatchSystem):
         return status.read_schedule() if written else None
 
     def view(self, prefix: str, *, queue: bool = False) -> View:
-        listing, user = status.listing(), getpass.getuser()
+        listing, user = status.listing(), user_name()
         hosts, reserved = hosts_of(listing, prefix), list(status.reservations())
         sizes, until = self._sizes(listing, hosts), self._until(listing, reserved, prefix)
         whole = not self.settings.cores and self._site.main and not self._site.main.rule.isdecimal()
@@ -176,7 +176,7 @@ class GridEngine(BatchSystem):
         return build_queue(usable, Occupancy(free, ours, ends, reserved), waiting, self._reserves())
 
     def jobs(self, prefix: str) -> dict[str, Job]:
-        entries = sorted(_entries("-u", getpass.getuser(), "-s", "prsz"), key=lambda entry: "z" not in entry.state)
+        entries = sorted(_entries("-u", user_name(), "-s", "prsz"), key=lambda entry: "z" not in entry.state)
         return {it.name: _job(it) for it in entries if re.fullmatch(rf"{re.escape(prefix)}\d+", it.name)}
 
     def _destination(self, order: Order, environment: Environment | None) -> str:

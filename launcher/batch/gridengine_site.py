@@ -1,6 +1,5 @@
 """Which of Grid Engine's hosts and parallel environments a job may use, be it a pilot or another's."""
 
-import getpass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.formats import document
 from gapfit.launcher.batch.gridengine_status import ask, host_of, parse_config, unreached
+from gapfit.launcher.batch.pbs_site import user_name
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError, suggest
 
@@ -125,7 +125,7 @@ class Site:
         raise FieldError("queue", f"Grid Engine has no queue {name!r}: {suggest(name, known)}")
 
     def _select(self, *options: str) -> dict[str, str]:
-        names = _found("qselect", "-q", self.queue, "-U", getpass.getuser(), *options).split()
+        names = _found("qselect", "-q", self.queue, "-U", user_name(), *options).split()
         return {host_of(name): name for name in names}
 
     @cached_property

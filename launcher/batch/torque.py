@@ -5,7 +5,6 @@ every option is a directive.
 """
 
 import contextlib
-import getpass
 import math
 import os
 import re
@@ -20,6 +19,7 @@ from gapfit.launcher.batch import moab, shell
 from gapfit.launcher.batch import torque_status as status
 from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
 from gapfit.launcher.batch.formats import granted, parse_seconds
+from gapfit.launcher.batch.pbs_site import user_name
 from gapfit.launcher.batch.torque_queue import NEEDED, occupancy, wanted
 from gapfit.launcher.batch.torque_status import Entry, Node, Wishes, ask, directive
 from gapfit.launcher.batch.variables import passed_on
@@ -182,7 +182,8 @@ class Torque(BatchSystem):
     def view(self, prefix: str, *, queue: bool = False) -> View:
         jobs, nodes = status.entries("-t"), status.nodes()
         usable, cores = self._usable(nodes)
-        own = [job.state for job in jobs if job.owner == getpass.getuser() and not job.name.startswith(prefix)]
+        user = user_name()
+        own = [job.state for job in jobs if job.owner == user and not job.name.startswith(prefix)]
         others = self._others(jobs, nodes, usable, prefix) if queue and self._shows_jobs else None
         waiting, running = (sum(state in states for state in own) for states in ("QHWT", "RSE"))
         return View(self._steps(usable, cores), others, waiting, running)
@@ -200,7 +201,7 @@ class Torque(BatchSystem):
 
     @staticmethod
     def _own() -> list[Entry]:
-        user = getpass.getuser()
+        user = user_name()
         return [entry for entry in status.entries() if entry.owner == user]
 
     def jobs(self, prefix: str) -> dict[str, Job]:
