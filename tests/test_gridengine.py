@@ -83,6 +83,21 @@ def test_backfill_takes_whole_hosts_and_does_not_move_the_big_job(grid):
     until(lambda: not grid.states())
 
 
+def test_just_enough_pilots_end_for_a_waiting_job_and_their_payloads_run_again(grid):
+    user = grid.user
+    grid.configure(max_nodes=1)
+    run = user.background("run", user.commands(f"{gate()}; echo {n} >> ran" for n in range(16)))
+    user.await_count("running", 16)
+    pilots = set(grid.states())
+    grid.occupy("-h -pe mpi 16", running=False)
+    grid.occupy("-pe mpi 6 -l h_rt=600")
+    assert len(pilots & set(grid.states())) == 2
+    assert user.counts()["running"] == 8
+    user.write("go", "")
+    assert run.wait() == 0
+    assert_each_ran_once(user, 16)
+
+
 def test_init_and_doctor_give_a_queue_mode_that_works_on_loose_slots(grid):
     user = grid.user
     grid.add_environment("spread", "$round_robin")
@@ -149,6 +164,8 @@ def test_gaps_and_limits_follow_the_site_and_the_settings(grid):
     assert (machine.max_seconds, machine.max_jobs, machine.max_pilots, machine.max_nodes) == (3600, 7, 3, 1)
     assert [(size.nodes, size.cores) for size in machine.sizes] == [(4, 1)]
     assert all(any(word in it for it in machine.warnings) for word in ("one core", "weight_priority", "MONITOR"))
+    assert not machine.blind
+    assert bed.ask("machine", settings={"yields": False}).blind
 
 
 def test_a_slot_range_takes_what_is_free_and_an_error_state_is_explained(grid):
@@ -209,14 +226,12 @@ def test_no_recorded_failure_drops_or_doubles_a_pilot(grid):
     with spoiled("qsub", "err-down-qsub", '/usr/bin/qsub "$@" >/dev/null'):  # it is accepted, but the answer is lost
         user("launcher", "start")
         user.await_count("running", 4)
-    jobs = grid.states()
     with spoiled("qstat", "err-down-qstat"):
         until(lambda: len(user.lines("err-down-qstat")) >= 3)
         assert "Connection refused" in user("why").stdout
-    assert grid.states() == jobs
+    assert list(grid.states()) == ["1"]
     user.write("go", "")
     user("wait")
     assert_each_ran_once(user, 8)
-    assert list(jobs) == ["1"]
     assert len({row["pilot"] for row in user.json("list")}) == 1
     user("launcher", "stop", "--cancel")

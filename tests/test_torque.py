@@ -98,6 +98,21 @@ def test_a_campaign_fills_the_windows_of_showbf_through_the_sites_launcher(site)
     assert not list(user.folder.rglob("hit"))
 
 
+def test_just_enough_pilots_end_for_a_waiting_job(site):
+    user = site.user
+    site.occupy("2:ppn=2")
+    site.replay.on("showbf", Reply("  4 procs available with no timelimit\n"))
+    site.configure(max_nodes=1)
+    run = user.background("run", user.commands(f"{gate()}; echo {n} >> ran" for n in range(4)))
+    user.await_count("running", 4)
+    site.occupy("1:ppn=2")
+    until(lambda: site.jobs()[3]["job_state"] == "R")
+    assert sorted(job["job_state"] for job in site.pilots()) == ["C", "R"]
+    user.write("go", "")
+    assert run.wait() == 0
+    assert sorted(user.lines("ran")) == list("0123")
+
+
 def test_a_job_uses_the_shape_that_a_filter_left_it(site):
     site.filter("sed 's/nodes=2:ppn=2/nodes=3:ppn=1/; s/walltime=.*/walltime=00:02:00/'")
     order = site.bed.order(f"{PREFIX}1", nodes=2)
