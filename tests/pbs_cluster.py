@@ -39,6 +39,8 @@ class PbsCluster:
         subprocess.run(["bash", TESTBED, verb, self._folder, *arguments], check=True)
 
     def reset(self):
+        for log in [*self.user.folder.glob("background*.log"), *self.user.folder.glob("*/pilots/*/log")]:
+            print(f"{log}:\n{log.read_text()}")  # shown if the test failed
         self.user.clean_up()
         self.root.shell(
             "bash", "-c", "qselect | xargs -r qdel; pbs_rstat -B | cut -d' ' -f2 | xargs -r pbs_rdel", code=None

@@ -81,6 +81,23 @@ def test_a_job_that_waits_for_something_else_is_not_in_the_queue(site, change):
     assert queue(site).waiting == []
 
 
+def test_a_job_at_a_limit_is_not_in_the_queue_when_its_comment_blames_the_nodes(site):
+    batch, blames_nodes = pbs(), site.jobs["4.ctl"]["comment"]
+
+    def waits(comment=blames_nodes):
+        site.jobs["4.ctl"]["comment"] = comment
+        site.show()
+        return bool(batch.view("gapfit-a-", queue=True).queue.waiting)
+
+    assert waits()
+    assert not waits("Not Running: Server per-project limit reached on resource ncpus")
+    assert not waits()
+    del site.jobs["2.ctl"]
+    assert waits()
+    site.queues["workq"]["max_run"] = "[u:PBS_GENERIC=1]"
+    assert not waits()
+
+
 def test_waiting_jobs_come_in_the_schedulers_order_with_the_hosts_that_they_need(site):
     def job(select, place="free", **changes):
         return waiting_job(Resource_List={"select": select, "place": place}, estimated={}, **changes)

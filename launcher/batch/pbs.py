@@ -16,6 +16,7 @@ from pathlib import Path
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order, RefusedError
 from gapfit.launcher.batch.pbs_args import Wishes
+from gapfit.launcher.batch.pbs_limits import Limited
 from gapfit.launcher.batch.pbs_nodes import Hosts, granted_cores, times_held
 from gapfit.launcher.batch.pbs_output import (
     Record,
@@ -26,10 +27,12 @@ from gapfit.launcher.batch.pbs_output import (
     environment,
     listing,
     moment,
+    owner,
     reservations,
 )
-from gapfit.launcher.batch.pbs_queue import LOWEST_PRIORITY, Workload, owner, pilot_number
+from gapfit.launcher.batch.pbs_queue import LOWEST_PRIORITY, Workload, pilot_number
 from gapfit.launcher.batch.pbs_site import Site, is_reservation, job_limits, user_name
+from gapfit.launcher.batch.variables import passed_on
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
@@ -45,8 +48,6 @@ _REFUSED = re.compile(
     r"|Unauthorized|Bad [UG]ID|rejected|usage:|directive error|cannot be used with",
     re.IGNORECASE,
 )
-# Not qsub -V, since every user can read a job's variables.
-_CARRIED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
 
 
 def _job(number: str, record: Record) -> Job:
@@ -80,6 +81,7 @@ class Pbs(BatchSystem):
         super().__init__(settings)
         self._wishes = Wishes(settings)
         self._names: dict[str, str] = {}  # of our jobs that had not ended when last seen, by id
+        self._limited = Limited()
 
     @staticmethod
     def answers() -> bool:
@@ -171,7 +173,7 @@ class Pbs(BatchSystem):
         counts = Counter((share or hosts[name].cores, end) for name, end in until.items() if end > now)
         steps = [Step(count, cores, None if end == math.inf else end) for (cores, end), count in counts.items()]
         # Where only our queue limits a user's jobs, those in other queues do not count.
-        everywhere = job_limits(site.server)[0] <= site.job_limits()[0]
+        everywhere = job_limits(site.server, user_name())[0] <= site.job_limits()[0]
         own = [
             job.get("job_state") in ("Q", "H", "W", "T")
             for job in jobs.values()
@@ -179,7 +181,8 @@ class Pbs(BatchSystem):
             and pilot_number(job, prefix) is None
             and (everywhere or job.get("queue") in (site.queue, *site.targets))
         ]
-        return View(steps, workload.queue(usable) if queue and not site.blind else None, sum(own), own.count(False))
+        seen = workload.queue(usable, self._limited.among(site, jobs, now)) if queue and not site.blind else None
+        return View(steps, seen, sum(own), own.count(False))
 
     def jobs(self, prefix: str) -> dict[str, Job]:
         """Only ours are read, and those that are no pilots only once. A server without history forgets ended jobs."""
@@ -211,7 +214,7 @@ class Pbs(BatchSystem):
             *("-N", order.name, "-r", "n", "-j", "oe", "-o", os.devnull, "-l", limit),
             *self._wishes.resources(order.nodes, order.cores),
         ]
-        carried = [f"{name}={os.environ[name]}" for name in _CARRIED if name in os.environ]
+        carried = [f"{name}={os.environ[name]}" for name in passed_on().split(",") if name]
         values = {"cores": order.cores, "seconds": least, "exports": launch.quote(*carried)}
         script = launch.job_script("pbs", settings, order.folder, order.nodes, **values)
         try:

@@ -120,6 +120,10 @@ def is_on(record: Record, name: str) -> bool:
     return str(record.get(name)).lower() == "true"
 
 
+def owner(job: Record) -> str:
+    return str(job.get("Job_Owner")).partition("@")[0]
+
+
 def end_of(job: Record) -> float | None:
     """When the time limit of a job that has started runs out."""
     start, limit = moment(job.get("stime")), span(job.get("Resource_List", {}).get("walltime"))

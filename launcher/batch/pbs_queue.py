@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from gapfit.launcher.batch import zones
 from gapfit.launcher.batch.pbs_nodes import Hosts, chunks
-from gapfit.launcher.batch.pbs_output import Record, described, end_of, moment, span
+from gapfit.launcher.batch.pbs_output import Record, described, end_of, moment, owner, span
 from gapfit.launcher.batch.pbs_site import Site, is_reservation, user_name
 from gapfit.launcher.planner.model import Queue
 
@@ -20,10 +20,6 @@ _FOR_NODES = re.compile(
     r"Not Running: .*(Insufficient amount of resource|Not enough|No available resources|too few free|node is in use"
     r"|ineligible state|Job would (interfere|conflict|break strict)|preempt enough|won't fit on node)"
 )
-
-
-def owner(job: Record) -> str:
-    return str(job.get("Job_Owner")).partition("@")[0]
 
 
 def pilot_number(job: Record, prefix: str) -> int | None:
@@ -153,9 +149,11 @@ class Workload:
         if self.unplanned:
             yield from self._own_plan()
 
-    def queue(self, usable: Set[str]) -> Queue:
+    def queue(self, usable: Set[str], limited: Set[str]) -> Queue:
+        """`limited` jobs would not start on free nodes, whatever their comments say."""
         site = self._site
         # A queue with a depth of its own does not count towards the server's.
         keepers = {job["queue"] if "backfill_depth" in site.queues[job["queue"]] else "" for _, job in self._waiting}
         depth = sum(int(site.queues.get(name, site.server).get("backfill_depth", 1)) for name in keepers or {""})
-        return zones.build_queue(usable & self._up, self._occupancy, self._wanted(), 0 if self.unplanned else depth)
+        wanted = (job for job in self._wanted() if job.id not in limited)
+        return zones.build_queue(usable & self._up, self._occupancy, wanted, 0 if self.unplanned else depth)

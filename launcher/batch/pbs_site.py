@@ -28,18 +28,18 @@ def is_reservation(queue: str) -> bool:
     return bool(re.fullmatch(r"[RSM]\d+", queue))
 
 
-def _own_limit(text: str) -> float:
-    """Ours, from a list like `[u:PBS_GENERIC=10],[u:alice=5],[o:PBS_ALL=100]`."""
+def _limit(text: str, user: str) -> float:
+    """A user's, from a list like `[u:PBS_GENERIC=10],[u:alice=5],[o:PBS_ALL=100]`."""
     limits = {name: float(count) for name, count in re.findall(r"\[([uo]:[^=\]]+)=(\d+)\]", re.sub(r'[\s"]', "", text))}
-    ours = limits.get(f"u:{user_name()}", limits.get("u:PBS_GENERIC", math.inf))
-    return min(ours, limits.get("o:PBS_ALL", math.inf))
+    own = limits.get(f"u:{user}", limits.get("u:PBS_GENERIC", math.inf))
+    return min(own, limits.get("o:PBS_ALL", math.inf))
 
 
-def job_limits(record: Record) -> tuple[float, float]:
-    """How many jobs a queue or server lets us have in all, and running."""
-    queued = min(_own_limit(record.get("max_queued", "")), float(record.get("max_queuable", math.inf)))
+def job_limits(record: Record, user: str) -> tuple[float, float]:
+    """How many jobs a queue or server lets a user have in all, and running."""
+    queued = min(_limit(record.get("max_queued", ""), user), float(record.get("max_queuable", math.inf)))
     older = (float(record.get(name, math.inf)) for name in ("max_user_run", "max_running"))
-    return queued, min(_own_limit(record.get("max_run", "")), *older)
+    return queued, min(_limit(record.get("max_run", ""), user), *older)
 
 
 class Site:
@@ -86,8 +86,9 @@ class Site:
         )
 
     def job_limits(self) -> tuple[float, float]:
-        queued, running = zip(*(job_limits(self.queues[name]) for name in self.targets), strict=True)
-        outer = job_limits(self.server), job_limits(self.queues[self.queue]), (max(queued), max(running))
+        me = user_name()
+        queued, running = zip(*(job_limits(self.queues[name], me) for name in self.targets), strict=True)
+        outer = job_limits(self.server, me), job_limits(self.queues[self.queue], me), (max(queued), max(running))
         return min(limit[0] for limit in outer), min(limit[1] for limit in outer)
 
     def defaults(self, queue: str, kind: str) -> dict[str, str]:
