@@ -3,11 +3,12 @@
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from gapfit.payload import files
 from gapfit.payload.errors import FieldError, InputError, suggest
-from gapfit.payload.model import LOGS, Checkpoint, Input, Output, Payload, is_glob
+from gapfit.payload.model import Checkpoint, Payload
 from gapfit.payload.units import parse_duration
 
 T = TypeVar("T")
@@ -120,22 +121,11 @@ def _env(value: Any) -> dict[str, str]:
 
 
 def _sandbox_name(value: Any) -> str:
-    name = os.path.normpath(filled(value))
-    if name == "." or name.split("/")[0] in ("", ".."):
-        raise InputError(f"{value!r} is not inside the sandbox: use a relative name without `..`")
-    return name
+    return files.sandbox_name(filled(value))
 
 
 def _each(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
     return lambda value: [check(item) for item in (value if isinstance(value, list) else [value])]
-
-
-def _refuse_repeats(names: Iterable[str]) -> None:
-    taken = set(LOGS)
-    for name in names:
-        if name in taken:
-            raise InputError(f"the name {name!r} is taken in the sandbox: give one input another `name`")
-        taken.add(name)
 
 
 class Checker:
@@ -166,34 +156,21 @@ class Checker:
             raise FieldError("command", "this payload has no `command`: add one")
         return Payload(**checked)
 
+    def _location(self, value: Any) -> str:
+        return files.location(filled(value), self._folder)
+
     def _path(self, value: Any) -> str:
-        """An absolute path, which keeps a final slash."""
-        path = filled(value).removeprefix("file://")
-        if scheme := re.match(r"\w+://", path):
-            raise InputError(f"{scheme[0]} addresses are not supported: give a local path")
-        return os.path.abspath(os.path.join(self._folder, os.path.expanduser(path))) + "/" * path.endswith("/")
+        if scheme := files.scheme_of(path := self._location(value)):
+            raise InputError(f"{scheme}:// addresses are not supported: give a local path")
+        return path
 
-    def _input(self, value: Any) -> Input:
-        fields = value if isinstance(value, dict) else {"url": value}
-        fields = check_fields(fields, {"url": self._path, "name": _sandbox_name})
-        if "url" not in fields:
-            raise InputError("each input needs a `url`: the path to copy from")
-        url = os.path.normpath(fields["url"])
-        if "*" in os.path.basename(url) and not os.path.lexists(url):
-            raise InputError(f"{url} is a pattern, and inputs cannot be: name each file, or their folder")
-        return Input(url, fields.get("name") or _sandbox_name(os.path.basename(url)))
+    def _input(self, value: Any) -> files.Input:
+        checks = {"url": self._location, "name": _sandbox_name, "checksum": lambda it: files.checksum(filled(it))}
+        return files.make_input(check_fields(value if isinstance(value, dict) else {"url": value}, checks))
 
-    def _inputs(self, value: Any) -> list[Input]:
-        inputs = _each(self._input)(value)
-        _refuse_repeats(item.name for item in inputs)
-        return inputs
+    def _inputs(self, value: Any) -> list[files.Input]:
+        return files.refuse_repeats(_each(self._input)(value))
 
-    def _output(self, value: Any) -> Output:
-        fields = value if isinstance(value, dict) else {"name": value}
-        fields = check_fields(fields, {"name": _sandbox_name, "url": self._path})
-        if "name" not in fields:
-            raise InputError("each output needs a `name`: the file, folder or glob in the sandbox")
-        output = Output(**fields)
-        if output.url and is_glob(output.name) and not output.url.endswith("/"):
-            raise InputError(f"{output.name!r} can match many files, so its `url` must be a folder: end it with /")
-        return output
+    def _output(self, value: Any) -> files.Output:
+        checks: dict[str, Check] = {"name": _sandbox_name, "url": self._location}
+        return files.make_output(check_fields(value if isinstance(value, dict) else {"name": value}, checks))

@@ -4,17 +4,7 @@ from signal import SIGUSR1
 
 from msgspec import Struct, msgpack
 
-LOGS = ("stdout", "stderr")
-
-
-class Input(Struct, frozen=True):
-    url: str
-    name: str  # in the sandbox
-
-
-class Output(Struct, frozen=True, omit_defaults=True):
-    name: str  # a file, folder or glob in the sandbox
-    url: str | None = None  # None: it stays there
+from gapfit.payload.files import Input, Output
 
 
 class Checkpoint(Struct, frozen=True):
@@ -51,10 +41,6 @@ class Origin(Struct, frozen=True):
 
     folder: str
     env: dict[bytes, bytes]
-
-
-def is_glob(name: str) -> bool:
-    return not set(name).isdisjoint("*?[")
 
 
 def sandbox_path(pilot_folder: str, payload: int, attempt: int) -> str:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.fields import Checker, check_fields
+from gapfit.payload.files import target_of
 from gapfit.payload.formats import Entry, Fields, read_entries
-from gapfit.payload.model import Payload, is_glob
+from gapfit.payload.model import Payload
 from gapfit.payload.text import STDIN, at
 
 if TYPE_CHECKING:
@@ -53,8 +54,7 @@ class _Reader:
                 raise FieldError("name", f"the name {payload.name!r} is already used at line {first}: {cure}")
             self._names[payload.name] = line
         for output in payload.outputs:
-            if output.url and not is_glob(output.name):
-                target = output.url + os.path.basename(output.name) * output.url.endswith("/")
+            if target := target_of(output):
                 if target in self._targets:
                     first = self._targets[target]
                     raise FieldError("outputs", f"the payload at line {first} also writes {target}: give each its own")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tenacity
 
-from gapfit.payload.model import Output, is_glob
+from gapfit.payload.files import Output, is_glob
 from gapfit.stagers import LostOutputError, StagingError
 
 # The first two are how a file looks that a compute node has written and this host does not see yet.

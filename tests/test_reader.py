@@ -1,7 +1,8 @@
 import pytest
 
 from gapfit.payload.errors import InputError
-from gapfit.payload.model import Input, Output, Payload
+from gapfit.payload.files import Input, Output
+from gapfit.payload.model import Payload
 from gapfit.payload.reader import read_payloads
 
 
@@ -76,7 +77,7 @@ GOOD = '{"command": "true"}\n'
         ("a.jsonl", '{"command": "x", "inputs": ["a/f", "b/f"]}', 1, "another `name`"),
         ("a.jsonl", '{"command": "x", "inputs": ["stdout"]}', 1, "another `name`"),
         ("a.jsonl", '{"command": "x", "inputs": [{"url": "a", "name": "../b"}]}', 1, "not inside the sandbox"),
-        ("a.jsonl", '{"command": "x", "inputs": ["https://example.org/a"]}', 1, "give a local path"),
+        ("a.jsonl", '{"command": "x", "inputs": ["htps://example.org/a"]}', 1, "did you mean `https`"),
         ("a.jsonl", '{"command": "x", "outputs": ["/etc/passwd"]}', 1, "not inside the sandbox"),
         ("a.jsonl", '{"command": "x", "outputs": [{"name": "*", "url": "f"}]}', 1, "end it with /"),
         ("a.jsonl", '{"command": "x", "outputs": [{"name": "f", "url": "d/"}]}\n' * 2, 2, "line 1 also writes"),

@@ -10,7 +10,8 @@ from collections import defaultdict
 import msgspec
 
 from gapfit.launcher.pilots.demand import needs, time_left
-from gapfit.payload.model import Input, decode_payload
+from gapfit.payload.files import Input
+from gapfit.payload.model import decode_payload
 from gapfit.payload.states import State
 from gapfit.pilot import records, spool
 from gapfit.workspace.records import Pilot, Row

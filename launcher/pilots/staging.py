@@ -6,7 +6,8 @@ from gapfit.launcher.pilots import results
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.threads import Pool
 from gapfit.payload.errors import GapfitError
-from gapfit.payload.model import Input, Payload, decode_payload
+from gapfit.payload.files import Input
+from gapfit.payload.model import Payload, decode_payload
 from gapfit.payload.states import State
 from gapfit.stagers import LostOutputError
 from gapfit.workspace.moves import release
