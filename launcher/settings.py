@@ -14,6 +14,8 @@ from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError, suggest
 from gapfit.payload.text import Toml, at
 from gapfit.payload.units import parse_duration, parse_size
+from gapfit.stagers import credentials
+from gapfit.stagers.credentials import CredentialSettings
 
 DEFAULT_FILE = "gapfit.toml"
 FEW_QUEUED = 4  # pilots, when `max_queued` is unset
@@ -31,8 +33,16 @@ def capped(caps: Iterable[Cap], nodes: int) -> float:
     return next((cap.max_time for cap in caps if nodes <= cap.max_nodes), math.inf)
 
 
+class StagingSettings(Struct, frozen=True):
+    """The `[staging]` table."""
+
+    cache_size: int = 50 * 10**9
+    transfers: int = 32  # at once, in each direction
+    patience: float = 600.0  # for how long a passing fault is retried
+
+
 class Settings(Struct, frozen=True):
-    """The `[batch]` table. Times are in seconds."""
+    """The `[batch]` table, and in it the others. Times are in seconds."""
 
     system: str = "local"
     queue: str | None = None
@@ -60,6 +70,8 @@ class Settings(Struct, frozen=True):
     mpi_launcher: list[str] = []
     mpi_library: str | None = None
     template: str | None = None  # an absolute path
+    staging: StagingSettings = StagingSettings()
+    credentials: CredentialSettings = CredentialSettings()
     path: str | None = None  # of the file; None if there was none
 
     @property
@@ -121,8 +133,20 @@ CHECKS: dict[str, fields.Check] = {
 }
 
 
+STAGING_CHECKS: dict[str, fields.Check] = {
+    "cache_size": parse_size,
+    "transfers": fields.whole(1, 256),
+    "patience": parse_duration,
+}
+# The tables beside [batch]. Each is read with the folder of the file, into the field of its name.
+TABLES: dict[str, Callable[[dict[str, Any], str], object]] = {
+    "staging": lambda table, _: StagingSettings(**fields.check_fields(table, STAGING_CHECKS, "setting")),
+    "credentials": credentials.read_settings,
+}
+
+
 @contextlib.contextmanager
-def located(path: str | None) -> Iterator[None]:
+def located(path: str | None, table: str = "batch") -> Iterator[None]:
     """Add the file and line to an error about one setting."""
     try:
         yield
@@ -130,7 +154,7 @@ def located(path: str | None) -> Iterator[None]:
         if path is None:
             raise
         document = Toml(path)
-        raise at(path, document.line_of(error.field, document.line_of("batch")), error) from None
+        raise at(path, document.line_of(error.field, document.line_of(table)), error) from None
 
 
 def _build(table: dict[str, Any], path: str) -> Settings:
@@ -160,9 +184,15 @@ def load_settings(path: str | None) -> Settings:
     if path is None and not os.path.exists(DEFAULT_FILE):
         return Settings()
     document = Toml(path := path or DEFAULT_FILE)
+    tables = {}
     for key, value in document.data.items():
-        if key != "batch" or not isinstance(value, dict):
-            cure = "put it under a line that says [batch]" if key in CHECKS else "the only table is [batch]"
+        if key not in ("batch", *TABLES) or not isinstance(value, dict):
+            home = "batch" if key in CHECKS else "staging" if key in STAGING_CHECKS else None
+            known = ", ".join(f"[{name}]" for name in ("batch", *TABLES))
+            cure = f"put it under a line that says [{home}]" if home else f"the tables are {known}"
             raise at(path, document.line_of(key), f"`{key}` is out of place: {cure}")
+        if key in TABLES:
+            with located(path, key):
+                tables[key] = TABLES[key](value, os.path.dirname(os.path.abspath(path)))
     with located(path):
-        return _build(document.data.get("batch", {}), path)
+        return msgspec.structs.replace(_build(document.data.get("batch", {}), path), **tables)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from gapfit.payload.model import LOGS, Origin
+from gapfit.payload.files import LOGS
+from gapfit.payload.model import Origin
 from gapfit.payload.states import Outcome
 from gapfit.payload.units import format_duration
 from gapfit.pilot import records, sandbox, setups
