@@ -35,22 +35,40 @@ class Place(NamedTuple):
     def reach(self) -> Reach:
         return Reach(max(self.cores), float("inf") if self.end is None else self.end - time.time() - _MARGIN, None)
 
+    def start(self, settings: Settings, folder: str, tie: launch.Tie) -> subprocess.Popen[bytes]:
+        if self.system == "local":
+            # A cluster's `setup` and MPI are for its compute nodes.
+            settings = settings if settings.system == "local" else Settings()
+            return launch.start_here(settings, folder, self.cores, None, tie)
+        settings = replace(settings, mpi_launcher=settings.mpi_launcher or list(self.launcher))
+        return launch.start_across(self.system, settings, folder, self.cores, self.end, tie)
+
 
 def refuse_login_node(settings: Settings, otherwise: str = "") -> None:
     if settings.path is None and (system := systems.scheduler()):
         raise InputError(f"this looks like a login node, since {system} answers: run `gapfit init` first{otherwise}")
 
 
+def _allocated() -> Place | None:
+    allocation = systems.allocation()
+    return Place(allocation.cores, allocation.system, allocation.end, allocation.launcher) if allocation else None
+
+
 def choose_place(settings: Settings, slots: int | None, workers: int | None) -> Place | None:
     """None stands for the configured batch system."""
     if not (slots or workers):
-        if allocation := systems.allocation():
-            return Place(allocation.cores, allocation.system, allocation.end, allocation.launcher)
+        if place := _allocated():
+            return place
         if settings.path:
             return None
         refuse_login_node(settings, ", or pass --slots N to run on this very host")
     workers = workers or 1
     return Place([slots or max(1, own_cores() // workers)] * workers)
+
+
+def own_place() -> Place:
+    """This process's allocation, else this host."""
+    return _allocated() or Place([own_cores()])
 
 
 class LentPilot:
@@ -71,15 +89,7 @@ class LentPilot:
         shape.starter = Process.this()
         if not (lent := workspace.call(Lend(shape, campaign))):
             return None
-        if place.system == "local":
-            # A cluster's `setup` and MPI are for its compute nodes.
-            process = launch.start_here(
-                settings if settings.system == "local" else Settings(), lent[1], cores, None, True
-            )
-        else:
-            settings = replace(settings, mpi_launcher=settings.mpi_launcher or list(place.launcher))
-            process = launch.start_across(place.system, settings, lent[1], cores, place.end)
-        return cls(workspace, *lent, process)
+        return cls(workspace, *lent, place.start(settings, lent[1], "tied"))
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None

@@ -40,4 +40,5 @@ class Outcome(StrEnum):
     CUT = "cut"  # its pilot was stopped
     EXPIRED = "expired"  # its pilot's time ran out
     SAVED = "saved"  # cut short, and it ended by itself within the grace of its checkpoint
+    CROWDED = "crowded"  # the kernel killed it for memory that its neighbours had taken: it needs more room
     LOST = "lost"  # its pilot ended without a word

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from gapfit.payload.errors import GapfitError
+
 R = TypeVar("R")
 
 INBOX, JOURNAL = "inbox", "journal"
@@ -32,6 +34,27 @@ def write_at(path: str, offset: int, data: bytes, *, sync: bool) -> None:
         file.flush()
         if sync:
             os.fdatasync(file.fileno())
+
+
+class Stream(Generic[R]):
+    """Frames from a pipe, with whatever else an MPI launcher prints between them."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[list[R]]") -> None:
+        self._decoder = decoder
+        self._data = bytearray()
+
+    def take(self, part: bytes) -> list[R]:
+        data, records = self._data, []
+        data += part
+        while (mark := data.find(_MARK)) >= 0 and (start := mark + _HEADER.size) <= len(data):
+            _, length, checksum = _HEADER.unpack_from(data, mark)
+            if len(data) < start + length:
+                break
+            if zlib.crc32(body := bytes(data[start : start + length])) != checksum:
+                raise GapfitError("the MPI launcher garbled a message between the pilot and its caller")
+            records += self._decoder.decode(body)
+            del data[: start + length]
+        return records
 
 
 class Reader(Generic[R]):

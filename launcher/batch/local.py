@@ -42,7 +42,9 @@ class Local(BatchSystem):
         return jobs
 
     def submit(self, order: Order) -> str:
-        process = launch.start_here(self.settings, order.folder, [order.cores], time.time() + order.seconds, self._tied)
+        process = launch.start_here(
+            self.settings, order.folder, [order.cores], time.time() + order.seconds, "tied" if self._tied else ""
+        )
         self._pilots[order.name] = process, order.folder
         return str(process.pid)
 

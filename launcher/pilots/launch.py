@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 from gapfit.launcher.settings import Settings
 from gapfit.payload.environment import outside_job, outside_mpi
@@ -13,6 +14,9 @@ from gapfit.workspace.process import Process
 
 LOG, EXITED = "log", "exited"
 _MODULE = "gapfit.pilot"
+# A tied pilot stops when its standard input closes. So does a direct one, which also takes its orders there, and
+# answers on its standard output.
+Tie = Literal["", "tied", "direct"]
 
 
 def bundled_mpiexec() -> str:
@@ -59,35 +63,37 @@ def job_script(system: str, settings: Settings, folder: str, nodes: int, **value
     return templates.render(system, settings.template if system == settings.system else None, common | values)
 
 
-def _start(argv: list[str], env: dict[bytes, bytes], folder: str, tied: bool) -> subprocess.Popen[bytes]:
-    """In its own session, so that Ctrl-C reaches only us. A tied pilot stops when its standard input closes."""
-    stdin = subprocess.PIPE if tied else subprocess.DEVNULL
+def _start(argv: list[str], env: dict[bytes, bytes], folder: str, tie: Tie) -> subprocess.Popen[bytes]:
+    """In its own session, so that Ctrl-C reaches only us."""
+    stdin = subprocess.PIPE if tie else subprocess.DEVNULL
     with open(f"{folder}/{LOG}", "ab") as log:
-        return subprocess.Popen(argv, env=env, cwd=folder, stdin=stdin, stdout=log, stderr=log, start_new_session=True)
+        # Other nodes need not see a direct pilot's folder.
+        cwd, stdout = ("/", subprocess.PIPE) if tie == "direct" else (folder, log.fileno())
+        return subprocess.Popen(argv, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=log, start_new_session=True)
 
 
 def start_here(
-    settings: Settings, folder: str, cores: list[int], end: float | None, tied: bool
+    settings: Settings, folder: str, cores: list[int], end: float | None, tie: Tie
 ) -> subprocess.Popen[bytes]:
     """A pilot whose workers are all on this host. A single one needs no MPI launcher."""
-    argv = [*_pilot(folder), ",".join(map(str, cores)), str(end or "-"), *["tied"] * tied]
+    argv = [*_pilot(folder), ",".join(map(str, cores)), str(end or "-"), *tie.split()]
     if len(cores) > 1:
         launcher = settings.mpi_launcher or [bundled_mpiexec(), "-launcher", "fork", "-hosts", "localhost"]
         argv = [*launcher, "-n", str(len(cores)), *argv]
     if settings.setup or settings.mpi_library:
         argv = ["bash", "--norc", "-c", f'{_setup(settings)}exec "$@"', "bash", *argv]
     # Shared memory only: the ranks then open no network port, and start sooner.
-    return _start(argv, {b"UCX_TLS": b"self,sm"} | outside_job(), folder, tied)
+    return _start(argv, {b"UCX_TLS": b"self,sm"} | outside_job(), folder, tie)
 
 
 def start_across(
-    system: str, settings: Settings, folder: str, cores: list[int], end: float | None
+    system: str, settings: Settings, folder: str, cores: list[int], end: float | None, tie: Tie
 ) -> subprocess.Popen[bytes]:
-    """A tied pilot on every node of the allocation that this process runs in."""
+    """A pilot on every node of the allocation that this process runs in."""
     script = job_script(
-        system, settings, folder, len(cores), cores=",".join(map(str, cores)), end=end or "-", flags="tied"
+        system, settings, folder, len(cores), cores=",".join(map(str, cores)), end=end or "-", flags=tie
     )
-    return _start(["bash", "--norc", "-c", script], outside_mpi(), folder, tied=True)
+    return _start(["bash", "--norc", "-c", script], outside_mpi(), folder, tie)
 
 
 def survivors(folder: str) -> list[Process]:
