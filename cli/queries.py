@@ -16,14 +16,27 @@ from gapfit.launcher.explain import absence
 from gapfit.launcher.session import Session
 from gapfit.payload.errors import InputError
 from gapfit.payload.states import UNFINISHED
-from gapfit.payload.units import format_duration
-from gapfit.workspace.requests import Detail, Overview, Show, Status, Why
+from gapfit.payload.units import format_duration, format_size
+from gapfit.workspace.requests import Detail, Overview, Show, StagingStatus, Status, Why
 
 
 def _open(folder: str) -> Session:
     if not (session := Session(folder)).exists():
         tell(f"There is no workspace at {session.root}: nothing was submitted here.")
     return session
+
+
+def _staging_rows(staging: StagingStatus) -> list[tuple[str, str]]:
+    rows = [("On hold", f"no new work, and no outputs: {plain(staging.hold)}")] if staging.hold else []
+    if staging.cache_bytes:
+        rows.append(("Cache", f"{format_size(staging.cache_bytes)} of {format_size(staging.cache_size or 0)}"))
+    for it in staging.transfers:
+        far = format_size(it.bytes_done)
+        if it.bytes_total:
+            far = f"{100 * it.bytes_done // it.bytes_total}% of {format_size(it.bytes_total)}"
+        note = f" (waiting: {it.waiting})" if it.waiting else ""
+        rows.append(("Fetching" if it.direction == "in" else "Sending", plain(f"{far}, {it.url}{note}")))
+    return rows + [("Transfers", f"{staging.more_transfers} more")] * bool(staging.more_transfers)
 
 
 def _status_text(overview: Overview) -> str:
@@ -40,6 +53,7 @@ def _status_text(overview: Overview) -> str:
         rows.append(("Gaps", f"{'; '.join(map(gap_text, launcher.gaps)) or 'none'} ({age} ago)"))
     if overview.node_hours_spent:
         rows.append(("Spent", f"{overview.node_hours_spent:g} node-hours"))
+    rows += _staging_rows(overview.staging)
     for campaign in overview.campaigns:
         rows.append(
             ("Campaign", f"{plain(campaign.name)}: {counted(campaign.payloads)}{' (paused)' * campaign.paused}")

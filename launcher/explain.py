@@ -5,7 +5,7 @@ from collections import Counter
 
 from gapfit.launcher.pilots.service import SILENCE, Pilots
 from gapfit.launcher.snapshot import hindrance
-from gapfit.payload.states import ACTIVE, UNSTARTED, State
+from gapfit.payload.states import ACTIVE, UNFINISHED, UNSTARTED, State
 from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
@@ -73,12 +73,15 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
         if state == State.READY and (blocker := _blocker(store, store.shapes[shape], reach)):
             blocked[blocker] += count
     reasons = [f"{plural(count, 'payload')} cannot start: {blocker}." for blocker, count in blocked.items()]
+    if pilots.staging and any(states[state] for state in UNFINISHED):
+        reasons += pilots.staging.reasons()
     live = [pilot for pilot in store.pilots.values() if pilot.live]
     active, could_start = sum(states[state] for state in ACTIVE), states[State.READY] - blocked.total()
     stuck = bool(states[State.READY]) and not (active or could_start)
     if active or (could_start and request.reach is None):
         # A `run` that owns the workspace feeds lent pilots and moves files, but does not watch the batch system.
-        served = owner.holder.role > Role.COMMAND and (states[State.STAGING_OUT] or any(it.campaign for it in live))
+        moving = states[State.STAGING_OUT] or store.count([State.STAGING_IN], pilot=0)
+        served = owner.holder.role > Role.COMMAND and (moving or any(it.campaign for it in live))
         if absent and not served:
             reasons.append(absent if request.reach is None else _HELD_ELSEWHERE)
             reasons += [f"The last failure: {launcher.failure}"] if launcher and launcher.failure else []

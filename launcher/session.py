@@ -17,7 +17,7 @@ from gapfit.launcher.settings import Settings
 from gapfit.workspace.client import Workspace
 from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
-from gapfit.workspace.requests import Account, Why
+from gapfit.workspace.requests import Account, Status, Why
 
 if TYPE_CHECKING:
     from gapfit.launcher.fleet import Fleet
@@ -36,15 +36,20 @@ class Session(Workspace):
         return self._fleet if self.owner else None
 
     def _host(self, owner: Owner) -> None:
-        pilots, role, last = Pilots(owner), owner.holder.role, owner.store.ledger.launcher
+        role, last, settings = owner.holder.role, owner.store.ledger.launcher, self.settings or Settings()
+        if last and not self.settings and role > Role.COMMAND:
+            settings = msgspec.json.decode(last.settings, type=Settings)
+        pilots = Pilots(owner, settings)
         owner.services.append(pilots)
+        if staging := pilots.staging:
+            counts = owner.handlers[Status]
+            owner.handlers[Status] = lambda request: msgspec.structs.replace(counts(request), staging=staging.status())
         owner.handlers[Why] = partial(why, owner, pilots)
         owner.handlers[Account] = lambda _: account(owner.store, owner.holder)
         if role >= Role.BATCH_RUN:
             from gapfit.launcher.batch.systems import open_batch
             from gapfit.launcher.fleet import Fleet
 
-            settings = self.settings or (msgspec.json.decode(last.settings, type=Settings) if last else Settings())
             self._fleet = Fleet(owner, pilots, settings, open_batch(settings, tied=role == Role.BATCH_RUN))
             owner.services.insert(0, self._fleet)
 

@@ -38,7 +38,7 @@ class StagingSettings(Struct, frozen=True):
 
     cache_size: int = 50 * 10**9
     transfers: int = 32  # at once, in each direction
-    patience: float = 600.0  # for how long a passing fault is retried
+    patience: float = 120.0  # for how long a passing fault is retried
 
 
 class Settings(Struct, frozen=True):

@@ -44,8 +44,9 @@ def demand(store: Store, reach: Reach | None, *, gambles: bool = False) -> list[
     """All that has not started and could, whichever pilot holds it for now."""
     campaigns, counts, kinds = open_to_batch(store), Counter[int](), []
     for state in UNSTARTED:
-        for (_, number), count in store.counts[state].items():
-            counts[number] += count
+        for (pilot, number), count in store.counts[state].items():
+            if pilot or state != State.STAGING_IN:  # else it was set aside, and its inputs may be long in coming
+                counts[number] += count
     for number in sorted(counts, key=lambda number: store.shapes[number].rank()):
         if (shape := store.shapes[number]).campaign in campaigns and not (reach and hindrance(shape, reach)):
             time, least = expected(store, shape)

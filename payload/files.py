@@ -97,12 +97,13 @@ def target_of(output: Output) -> str | None:
         return url
     from urllib.parse import unquote
 
-    scheme, _, rest = _split(url)[0].removeprefix(GFAL).partition("://")
+    head, query = _split(url)
+    scheme, _, rest = head.removeprefix(GFAL).partition("://")
     host, _, path = rest.partition("/")
     scheme, host = scheme.replace("dav", "http"), host.rpartition("@")[2]
     if _is_web(url):
         host, path = host.lower().removesuffix(":443" if scheme == "https" else ":80"), unquote(path)
-    return f"{scheme}://{host}{os.path.normpath('/' + path.lstrip('/'))}"
+    return f"{scheme}://{host}{os.path.normpath('/' + path.lstrip('/'))}{query}"
 
 
 def sandbox_name(text: str) -> str:

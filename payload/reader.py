@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.fields import Checker, check_fields
-from gapfit.payload.files import target_of
+from gapfit.payload.files import masked, target_of
 from gapfit.payload.formats import Entry, Fields, read_entries
 from gapfit.payload.model import Payload
 from gapfit.payload.text import STDIN, at
@@ -56,7 +56,7 @@ class _Reader:
         for output in payload.outputs:
             if target := target_of(output):
                 if target in self._targets:
-                    first = self._targets[target]
+                    first, target = self._targets[target], masked(target)
                     raise FieldError("outputs", f"the payload at line {first} also writes {target}: give each its own")
                 self._targets[target] = line
 

@@ -39,5 +39,12 @@ def format_duration(seconds: float) -> str:
     return "".join(parts[:2])
 
 
+def format_size(size: int) -> str:
+    """Three digits or so, in a form that `parse_size` reads."""
+    base, suffix = (1000, "B") if size % 1000 == 0 and size % 2**20 else (1024, "iB")
+    power = next((power for power in (4, 3, 2) if size >= base**power), 1)
+    return f"{round(size / base**power, 2):g}{'KMGT'[power - 1]}{suffix}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -25,3 +25,11 @@ class CredentialError(StagingError):
 
 class LostOutputError(StagingError):
     """The fault is in the sandbox, so only running the payload again can mend it."""
+
+
+class FullError(PassingError):
+    """A disk or a quota is full. That is nobody's failure, so it is waited out however long it takes."""
+
+
+class CorruptError(StagingError):
+    """What arrived is not what was meant to. It gets one more try."""

@@ -31,6 +31,7 @@ class Entry(Struct, frozen=True):
     checksum: str | None = None  # as `payload.files.checksum` returns it
     folder: bool = False
     mode: int | None = None  # permissions, where there are any
+    unsettled: bool = False  # it changed so lately that it could change again and keep its version
 
 
 class Reading(NamedTuple):
@@ -73,6 +74,12 @@ class Stager(ABC):
     def member(self, folder: str, name: str) -> str:
         """The URL of a name that `list` gave."""
         return below(folder, name)
+
+    def make_folder(self, url: str) -> None:  # noqa: B027
+        """For an output that is an empty folder, which most storage cannot hold."""
+
+    def renames(self, url: str) -> bool:
+        return not self.atomic
 
     def rename(self, url: str, to: str) -> None:
         """Within one folder, replacing what is there. Not needed if `atomic`."""

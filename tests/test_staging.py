@@ -3,7 +3,6 @@
 import tempfile
 from pathlib import Path
 
-from gapfit.stagers.local import stage_in
 
 
 def test_each_attempt_gets_its_own_copy_of_each_input(user):
@@ -16,24 +15,15 @@ def test_each_attempt_gets_its_own_copy_of_each_input(user):
     assert user.lines("data/shared file") == ["clean"]
 
 
-def test_an_input_on_another_file_system_is_cached_once_and_again_when_it_changes(tmp_path):
+def test_an_input_on_another_file_system_is_cached_once_and_again_when_it_changes(user):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as far:
-        (source := Path(far, "a")).write_text("one")
-        cached = stage_in(str(source), f"{tmp_path}/cache")
-        assert cached.startswith(f"{tmp_path}/cache/")
-        assert stage_in(str(source), f"{tmp_path}/cache") == cached
-        source.write_text("three")
-        assert Path(stage_in(str(source), f"{tmp_path}/cache")).read_text() == "three"
-        assert Path(cached).read_text() == "one"
-
-
-def test_the_cache_goes_with_its_pilot(user):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as far:
-        Path(far, "tool").write_text("#!/bin/sh\necho ran\n")
-        Path(far, "tool").chmod(0o755)
-        user("run", user.commands(["./tool"]), "--input", f"{far}/tool")
-    assert user("logs", 1).stdout == "ran\n"
-    assert not list(user.folder.glob(".gapfit/pilots/*/cache"))
+        for word in ("one", "two"):
+            user.write(tool := f"{far}/kit/bin/tool", f"#!/bin/sh\necho {word}\n")
+            Path(tool).chmod(0o755)
+            path = user.commands(["kit/bin/tool", "./tool"])
+            user("run", path, "--name", word, "--input", tool, "--input", f"{far}/kit")
+            assert len(list(user.folder.glob(".gapfit/cache/*"))) == 2
+    assert [user.stdout(row) for row in user.json("list")] == ["one\n", "one\n", "two\n", "two\n"]
 
 
 def test_a_missing_input_fails_only_its_payload(user):

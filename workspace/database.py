@@ -35,6 +35,7 @@ CREATE TABLE attempts (
     exit_code, error, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
 CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
+CREATE TABLE pins (payload, copy, PRIMARY KEY (payload, copy)) WITHOUT ROWID;
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;
 CREATE TABLE outbox (pilot, offset, frame);
 CREATE TABLE replies (request TEXT PRIMARY KEY, time, reply);

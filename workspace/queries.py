@@ -3,6 +3,7 @@
 import msgspec
 
 from gapfit.payload.errors import InputError
+from gapfit.payload.files import masked
 from gapfit.payload.model import Origin, decode_payload
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.workspace.lease import Holder, Role
@@ -92,4 +93,8 @@ def show(store: Store, request: Show) -> Detail:
     folder = msgspec.msgpack.decode(store.origin(origin), type=Origin).folder
     attempts = [Attempt(*row) for row in store.query("SELECT * FROM attempts WHERE payload=? ORDER BY number", number)]
     history = [(attempt, store.sandbox(attempt.pilot, number, attempt.number)) for attempt in attempts]
-    return Detail(found[0], decode_payload(spec), folder, store.rows_by_id([number])[number].retries, history)
+    payload = decode_payload(spec)
+    inputs = [msgspec.structs.replace(it, url=masked(it.url)) for it in payload.inputs]
+    outputs = [msgspec.structs.replace(it, url=it.url and masked(it.url)) for it in payload.outputs]
+    payload = msgspec.structs.replace(payload, inputs=inputs, outputs=outputs)
+    return Detail(found[0], payload, folder, store.rows_by_id([number])[number].retries, history)

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gapfit.payload.model import Origin, Payload
 from gapfit.payload.states import State
@@ -83,6 +83,22 @@ class LauncherStatus(Struct):
     error: str | None = None
 
 
+class TransferStatus(Struct):
+    direction: str  # in or out
+    url: str
+    bytes_done: int
+    bytes_total: int | None
+    waiting: str | None  # why it is not moving
+
+
+class StagingStatus(Struct):
+    transfers: list[TransferStatus] = []
+    more_transfers: int = 0
+    cache_bytes: int | None = None
+    cache_size: int | None = None
+    hold: str | None = None  # what is wrong with a credential
+
+
 class Overview(Struct):
     payloads: dict[State, int]
     pilots: dict[PilotState, int]
@@ -91,6 +107,7 @@ class Overview(Struct):
     attended: bool  # a launcher or a `run` is at work
     node_hours_spent: float
     pilot_prefix: str  # of the names of this workspace's jobs
+    staging: StagingStatus = field(default_factory=StagingStatus)  # empty unless it is attended
 
 
 class Status(Request[Overview]):

@@ -45,6 +45,7 @@ class Store:
         self.root = root
         self.orders: list[Order] = []
         self.changes = 0  # goes up with each move, so that services can skip a step in which nothing happened
+        self.holding = False  # no payload is given out, since a credential is bad
         self._database = database
         self._sql = sql = database.connection
         self._moved: dict[int, Row] = {}

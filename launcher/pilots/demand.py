@@ -53,5 +53,5 @@ def open_to_batch(store: Store) -> set[int]:
     return {
         campaign.id
         for campaign in store.campaigns.values()
-        if not (campaign.paused or campaign.id in lent or campaign.reserved_until > time.time())
+        if not (store.holding or campaign.paused or campaign.id in lent or campaign.reserved_until > time.time())
     }

@@ -34,7 +34,9 @@ class _Stock:
         self._widths: Counter[int] = Counter()
         self._left = time_left(pilot)
         lent_to = pilot.campaign
-        self._campaigns = campaigns if lent_to is None else set() if store.campaigns[lent_to].paused else {lent_to}
+        if lent_to is not None:
+            campaigns = set() if store.holding or store.campaigns[lent_to].paused else {lent_to}
+        self._campaigns = campaigns
 
     def fits(self, shape: Shape) -> bool:
         allowed = shape.campaign in self._campaigns and shape.cores <= self.pilot.cores

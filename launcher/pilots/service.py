@@ -2,13 +2,13 @@
 
 import math
 import os
-import shutil
 import time
+from typing import TYPE_CHECKING
 
 from gapfit.launcher.pilots import grant, launch, results
 from gapfit.launcher.pilots.feeder import Feeder, has_work
 from gapfit.launcher.pilots.post import Post
-from gapfit.launcher.pilots.staging import CACHE, Staging
+from gapfit.launcher.settings import Settings
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot import records, spool
 from gapfit.workspace.lease import Role
@@ -20,6 +20,9 @@ from gapfit.workspace.requests import Halt, Lend, Recollect
 from gapfit.workspace.selection import find_campaign
 from gapfit.workspace.submit import RESERVATION
 
+if TYPE_CHECKING:
+    from gapfit.launcher.pilots.staging import Staging
+
 SILENCE = 6 * records.HEARTBEAT  # after which a pilot that cannot be looked at in any other way is taken for dead
 STOP_MARGIN = 5.0  # for a pilot to obey Stop and end, beyond the grace of its checkpoints
 _ROUNDS = 0.5  # how often to look at what changes with time alone
@@ -30,16 +33,19 @@ def _no_work(pilot: Pilot) -> str:
 
 
 class Pilots(Service):
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, settings: Settings) -> None:
         self._owner = owner
         self._store = store = owner.store
         self._post = Post(store)
         # A command that holds the lease for a moment reads results and passes orders on, but starts nothing.
         self._lasting = owner.holder.role > Role.COMMAND
         self._feeder = Feeder(store, self._post)
-        self._staging = Staging(owner, self._post)
+        self.staging: Staging | None = None
+        if self._lasting:
+            from gapfit.launcher.pilots import staging
+
+            self.staging = staging.Staging(owner, self._post, settings)
         self._survivors: dict[int, list[Process]] = {}
-        self._litter: list[str] = []
         self._seen = -1  # the store's change count at the last decision
         self._next_round = 0.0
         owner.handlers |= {Lend: self._lend, Recollect: self._recollect, Halt: self.halt}
@@ -63,7 +69,8 @@ class Pilots(Service):
                     self.end(pilot, "it was lost with the process that started it", at=last_seen)
                 elif pilot.live and grant.measure(pilot):  # the scheduler may have told its start
                     store.save(pilot)
-        self._staging.collect()
+        if self.staging:
+            self.staging.collect()
 
     def decide(self) -> bool:
         store = self._store
@@ -77,14 +84,13 @@ class Pilots(Service):
 
     def act(self) -> None:
         self._post.deliver()
-        if self._lasting and self._store.changes != self._seen:
-            self._staging.start()
+        if self.staging:
+            self.staging.start()
         self._seen = self._store.changes
-        while self._litter:
-            shutil.rmtree(self._litter.pop(), ignore_errors=True)
 
     def close(self) -> None:
-        self._staging.close()
+        if self.staging:
+            self.staging.close()
 
     def add(self, pilot: Pilot) -> None:
         self._store.ledger.pilots += 1
@@ -189,7 +195,6 @@ class Pilots(Service):
         pilot.state, pilot.ended = PilotState.STAGING_OUT, at
         self._post.close(pilot)
         self._survivors.pop(pilot.id, None)
-        self._litter.append(f"{folder}/{CACHE}")
         if pilot.campaign is None:
             self._account(pilot, at)
         self._settle(pilot)

@@ -1,93 +1,80 @@
 """Runs the transfers of payloads that are staging in or out. What is to be done is read from their states."""
 
+import itertools
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from gapfit.launcher.pilots import results
+from gapfit.launcher.pilots.delivery import Delivery
+from gapfit.launcher.pilots.intake import Intake
+from gapfit.launcher.pilots.lanes import Lanes
 from gapfit.launcher.pilots.post import Post
-from gapfit.launcher.threads import Pool
-from gapfit.payload.errors import GapfitError
-from gapfit.payload.files import Input
-from gapfit.payload.model import Payload, decode_payload
-from gapfit.payload.states import State
-from gapfit.stagers import LostOutputError
-from gapfit.workspace.moves import release
+from gapfit.launcher.pilots.warden import Warden
+from gapfit.launcher.settings import Settings
+from gapfit.payload.files import masked
+from gapfit.payload.units import plural
+from gapfit.stagers.base import Stagers
+from gapfit.stagers.cache import DISK_FULL
 from gapfit.workspace.owner import Owner
-from gapfit.workspace.records import Row
+from gapfit.workspace.requests import Retry, StagingStatus, Submit, TransferStatus
 
-THREADS = 4  # in each direction, so that a slow stage-out holds up no stage-in
-IN_FLIGHT = 256
-CACHE = "cache"
+SHOWN = 20  # transfers, in each direction
 
 
 class Staging:
-    def __init__(self, owner: Owner, post: Post) -> None:
-        self._owner = owner
-        self._store = owner.store
-        self._post = post
-        self._pools = {state: Pool(THREADS, owner.wakeup) for state in (State.STAGING_IN, State.STAGING_OUT)}
-        self._busy: set[int] = set()
+    def __init__(self, owner: Owner, post: Post, settings: Settings) -> None:
+        self._warden = warden = Warden(owner, settings.credentials)
+        self._lanes = {way: Lanes(owner, settings.staging, warden) for way in ("in", "out")}
+        stagers = Stagers(warden.credentials)
+        self._intake = Intake(owner, post, self._lanes["in"], stagers, settings.staging)
+        self._delivery = Delivery(owner, self._lanes["out"], stagers, self._intake.supply.distrust)
+        for kind in (Submit, Retry):
+            owner.handlers[kind] = partial(self._afresh, owner.handlers[kind])
 
     def collect(self) -> None:
-        for pool in self._pools.values():
-            pool.finish()
+        self._warden.tend()
+        for lanes in self._lanes.values():
+            lanes.collect()
+        self._intake.step()
 
     def start(self) -> None:
-        store = self._store
-        for state, pool in self._pools.items():
-            if pool.pending <= IN_FLIGHT // 2 and store.count([state]) > pool.pending:
-                rows = [row for row in store.rows("state=? LIMIT ?", state, IN_FLIGHT) if row.id not in self._busy]
-                specs = store.specs(row.id for row in rows)
-                for row in rows:
-                    self._busy.add(row.id)
-                    begin = self._begin_in if state == State.STAGING_IN else self._begin_out
-                    begin(pool, row, decode_payload(specs[row.id][1]))
+        self._delivery.start()
+        for lanes in self._lanes.values():
+            lanes.start()
 
     def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
+        self._warden.close()
+        for lanes in self._lanes.values():
+            lanes.close()
 
-    def _current(self, old: Row) -> Row | None:
-        """The payload, unless it has moved on while its transfer ran."""
-        self._busy.remove(old.id)
-        self._store.changes += 1
-        row = self._store.rows("id=?", old.id)[0]
-        return row if (row.state, row.turn) == (old.state, old.turn) else None
+    def status(self) -> StagingStatus:
+        supply, shown = self._intake.supply, []
+        for way, lanes in self._lanes.items():
+            cramped = (supply.transfers[source] for source in supply.cramped if way == "in")
+            for it in itertools.islice(itertools.chain(lanes.running, lanes.delayed(), cramped), SHOWN):
+                fault = None if it in lanes.running else it.fault
+                shown.append(TransferStatus(way, masked(it.url), it.meter.done, it.meter.size, fault))
+        more = len(supply.transfers) + self._delivery.pending - len(shown)
+        return StagingStatus(shown, more, supply.cache.used, supply.cache.cap, self._warden.problem)
 
-    def _begin_in(self, pool: Pool, row: Row, payload: Payload) -> None:
-        from gapfit.stagers.local import stage_in
+    def reasons(self) -> list[str]:
+        """What holds transfers up."""
+        supply, reasons = self._intake.supply, []
+        if problem := self._warden.problem:
+            reasons.append(f"No new work is taken and outputs are held, until the credentials are good: {problem}.")
+        for way, verb in (("in", "fetch"), ("out", "deliver")):
+            if delayed := list(self._lanes[way].delayed()):
+                first = f"{masked(delayed[0].url)}: {delayed[0].fault}"
+                reasons.append(f"Will try again to {verb} {plural(len(delayed), 'file')}, such as {first}.")
+        causes = Counter(supply.transfers[source].fault for source in supply.cramped)
+        reasons += [f"No room yet for {plural(count, 'input')}: {cause}." for cause, count in causes.items()]
+        if count := len(self._intake.cramped):
+            reasons.append(f"No room yet for the inputs in the sandboxes of {plural(count, 'payload')}: {DISK_FULL}.")
+        if count := len(supply.transfers):
+            reasons.append(f"Fetching {plural(count, 'input')}: `gapfit status` shows how far.")
+        return reasons
 
-        cache = f"{self._store.pilot_folder(row.pilot)}/{CACHE}"
-        pool.start(
-            lambda: [Input(stage_in(item.url, cache), item.name) for item in payload.inputs],
-            partial(self._staged_in, row),
-        )
-
-    def _staged_in(self, old: Row, result: list[Input] | GapfitError) -> None:
-        if row := self._current(old):
-            if isinstance(result, GapfitError):
-                results.fail(self._store, row, str(result))
-            else:
-                self._post.assign(self._store.pilots[row.pilot], [row], result)
-
-    def _begin_out(self, pool: Pool, row: Row, payload: Payload) -> None:
-        from gapfit.stagers.local import stage_out
-
-        statement = "SELECT pilot, wall_seconds FROM attempts WHERE payload=? AND number=?"
-        pilot, wall = self._store.query(statement, row.id, row.attempt)[0]
-        sandbox = self._store.sandbox(pilot, row.id, row.attempt)
-        outputs = [] if row.superseded else payload.outputs  # a changed payload's outputs are not this attempt's
-        pool.start(
-            partial(stage_out, sandbox, outputs, self._owner.confirm),
-            partial(self._staged_out, row, wall),
-        )
-
-    def _staged_out(self, old: Row, wall: float, result: object) -> None:
-        if not (row := self._current(old)):
-            return
-        if row.superseded:
-            release(self._store, row)
-        elif isinstance(result, GapfitError):
-            row.undelivered = not isinstance(result, LostOutputError)
-            results.fail(self._store, row, str(result))
-        else:
-            results.finish(self._store, row, wall)
+    def _afresh(self, handle: Callable[[Any], Any], request: Submit | Retry) -> Any:
+        self._intake.distrust()
+        return handle(request)
