@@ -27,6 +27,9 @@ from gapfit.workspace.submit import submission
 File = Annotated[str, Argument(help="Payloads: .txt, .jsonl or .toml; - is standard input.")]
 Name = Annotated[str | None, Option("--name", metavar="NAME", help="The campaign's name; by default the file's path.")]
 Each = Annotated[str | None, Option("--each", metavar="TABLE.csv", help="Copy each payload for each row.")]
+Gpus = Annotated[int | None, Option("--gpus", metavar="N", help="GPUs for each rank.")]
+Ranks = Annotated[int | None, Option("--ranks", metavar="N", help="Processes of each payload, as for mpiexec -n.")]
+Nodes = Annotated[int | None, Option("--nodes", metavar="N", help="Spread each payload's ranks over this many.")]
 Retries = Annotated[int | None, Option("--retries", metavar="N", help="Further attempts after a failure.")]
 Priority = Annotated[int | None, Option("--priority", metavar="N", help="Higher goes first.")]
 Inputs = Annotated[list[str] | None, Option("--input", metavar="PATH", help="Copy into each sandbox. Repeatable.")]
@@ -90,6 +93,10 @@ def run(
     time_: o.Time = None,
     timeout: o.Timeout = None,
     cores: o.Cores = None,
+    gpus: Gpus = None,
+    memory: o.Memory = None,
+    ranks: Ranks = None,
+    nodes: Nodes = None,
     retries: Retries = None,
     priority: Priority = None,
     inputs: Inputs = None,
@@ -104,6 +111,7 @@ def run(
     """Submit a file, run it and wait. The same command again resumes."""
     began, settings = time.monotonic(), load_settings(config)
     fields = {"time": time_, "timeout": timeout, "cores": cores, "retries": retries, "priority": priority}
+    fields |= {"gpus": gpus, "memory": memory, "ranks": ranks, "nodes": nodes}
     request = _read(file, name, each, keep_going, inputs, env, wrapper, cwd, setup=setup, **fields)
     place = choose_place(settings, slots, workers)
     if place is None:
@@ -144,6 +152,10 @@ def submit(
     time_: o.Time = None,
     timeout: o.Timeout = None,
     cores: o.Cores = None,
+    gpus: Gpus = None,
+    memory: o.Memory = None,
+    ranks: Ranks = None,
+    nodes: Nodes = None,
     retries: Retries = None,
     priority: Priority = None,
     inputs: Inputs = None,
@@ -157,6 +169,7 @@ def submit(
 ) -> None:
     """Queue a campaign for the launcher."""
     fields = {"time": time_, "timeout": timeout, "cores": cores, "retries": retries, "priority": priority}
+    fields |= {"gpus": gpus, "memory": memory, "ranks": ranks, "nodes": nodes}
     request = _read(file, name, each, keep_going, inputs, env, wrapper, cwd, setup=setup, **fields)
     session = Session(folder)
     session.create()

@@ -71,12 +71,13 @@ def retry(
     time_: o.Time = None,
     timeout: o.Timeout = None,
     cores: o.Cores = None,
+    memory: o.Memory = None,
     folder: o.Dir = o.DEFAULT_DIR,
     config: o.Config = None,
     as_json: o.Json = False,
 ) -> None:
     """Queue failed payloads again, or cancelled ones that you name, and lift a pause."""
-    changes = check_fields(o.given(time=time_, timeout=timeout, cores=cores), Checker("").checks)
+    changes = check_fields(o.given(time=time_, timeout=timeout, cores=cores, memory=memory), Checker("").checks)
     session = Session(folder)
     counts = session.call(Retry(o.selection(targets, campaign, states), changes))
     _report(counts, "Queued", "that did not fail", as_json)

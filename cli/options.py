@@ -20,7 +20,8 @@ Campaign = Annotated[str | None, Option("--campaign", metavar="NAME", help="Only
 States = Annotated[list[str] | None, Option("--state", metavar="STATE", help="Only in this state. Repeatable.")]
 Time = Annotated[str | None, Option("--time", metavar="DURATION", help="Expected run time, like 15m.")]
 Timeout = Annotated[str | None, Option("--timeout", metavar="DURATION", help="Kill a payload after this long.")]
-Cores = Annotated[int | None, Option("--cores", metavar="N", help="Cores for each payload.")]
+Cores = Annotated[int | None, Option("--cores", metavar="N", help="Cores for each rank of a payload.")]
+Memory = Annotated[str | None, Option("--memory", metavar="SIZE", help="Memory for each rank, like 4GiB.")]
 
 
 def _campaign_key(word: str) -> str:

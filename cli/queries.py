@@ -15,8 +15,11 @@ from gapfit.cli.output import command_text, counted, emit, gap_text, label, plai
 from gapfit.launcher.explain import absence
 from gapfit.launcher.session import Session
 from gapfit.payload.errors import InputError
+from gapfit.payload.groups import span
+from gapfit.payload.model import ALL_RANKS, Part, Payload, Streams
 from gapfit.payload.states import UNFINISHED
 from gapfit.payload.units import format_duration, format_size
+from gapfit.workspace.records import Rank
 from gapfit.workspace.requests import Detail, Overview, Show, StagingStatus, Status, Why
 
 
@@ -106,9 +109,40 @@ def list_(
 
 
 def _flat(detail: Detail) -> dict[str, object]:
-    history = [msgspec.structs.asdict(attempt) | {"sandbox": sandbox} for attempt, sandbox in detail.history]
+    history = [
+        msgspec.structs.asdict(attempt) | {"sandbox": sandbox, "processes": ranks}
+        for (attempt, sandbox), ranks in zip(detail.history, detail.processes, strict=True)
+    ]
     rest = {"submit_dir": detail.submit_dir, "retries_left": detail.retries_left, "history": history}
     return msgspec.structs.asdict(detail.payload) | msgspec.structs.asdict(detail.summary) | rest
+
+
+def _part_rows(title: str, part: Part) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [(title, command_text(part.command or "the payload's command"))]
+    rows += [("  env", f"{name}={value}") for name, value in part.env.items()]
+    return [*rows, ("  cwd", part.cwd), ("  hosts", " ".join(part.hosts))]
+
+
+def _group_rows(payload: Payload) -> list[tuple[str, object]]:
+    rows, first = [], 0
+    for part in payload.parts:
+        rows += _part_rows(span(first, first + part.ranks - 1), part)
+        first += part.ranks
+    rows += [row for part in payload.coprocesses for row in _part_rows("coprocess", part)]
+    reader = "every rank" if payload.stdin_rank == ALL_RANKS else f"rank {payload.stdin_rank}"
+    return [
+        *rows,
+        ("launcher", command_text(payload.launcher)),
+        ("stdin", payload.stdin and f"{payload.stdin}, to {reader}"),
+        ("streams", payload.streams != Streams.MERGED and payload.streams),
+        ("ranks", payload.ranks > 1 and payload.ranks),
+        ("nodes", payload.nodes),
+    ]
+
+
+def _rank_text(rank: Rank) -> str:
+    facts = {"pid": rank.pid, "on": rank.host, "exit code": rank.exit_code}
+    return " ".join(f"{name} {value}" for name, value in facts.items() if value is not None).replace(" exit", ", exit")
 
 
 def _detail_text(detail: Detail) -> str:
@@ -126,7 +160,10 @@ def _detail_text(detail: Detail) -> str:
         ("cwd", payload.cwd),
         *(("input", f"{item.name} <- {item.url}") for item in payload.inputs),
         *(("output", f"{item.name} -> {item.url or 'stays in the sandbox'}") for item in payload.outputs),
+        *_group_rows(payload),
         ("cores", payload.cores),
+        ("gpus", payload.gpus),
+        ("memory", payload.memory and format_size(payload.memory)),
         ("time", payload.time and format_duration(payload.time)),
         ("timeout", payload.timeout and format_duration(payload.timeout)),
         ("checkpoint", saves and f"signal {saves.signal}, {format_duration(saves.grace)} ahead"),
@@ -134,17 +171,18 @@ def _detail_text(detail: Detail) -> str:
         ("priority", payload.priority),
         ("submitted in", detail.submit_dir),
     ]
-    for attempt, sandbox in detail.history:
+    for (attempt, sandbox), ranks in zip(detail.history, detail.processes, strict=True):
         text = (
             f"{attempt.outcome or 'running'}{f' ({attempt.error})' if attempt.error else ''}, in pilot {attempt.pilot}"
         )
-        text += f", rank {attempt.rank} on {attempt.host}" if attempt.host else ""
+        text += f", worker {attempt.rank} on {attempt.host}" if attempt.host else ""
         rows.append((f"attempt {attempt.number}", text))
         if attempt.started:
             rows.append(("  started", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(attempt.started))))
         if attempt.wall_seconds is not None:
             times = f"{format_duration(attempt.wall_seconds)} wall, {format_duration(attempt.cpu_seconds or 0)} CPU"
             rows.append(("  used", f"{times}, {(attempt.peak_memory_bytes or 0) / 1e6:.0f} MB at peak"))
+        rows += [(f"  rank {rank.rank}", _rank_text(rank)) for rank in ranks]
         rows.append(("  sandbox", sandbox))
     return table((name, plain(str(value))) for name, value in rows if value)
 

@@ -11,9 +11,22 @@ from gapfit.launcher import snapshot
 from gapfit.launcher.batch.base import BatchSystem
 from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.jobs import Jobs
+from gapfit.launcher.pilots.grant import foresee
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.planner.limits import Limits, staircase
-from gapfit.launcher.planner.model import Action, Cancel, Claim, Held, Phase, Prepare, Snapshot, Submit, Trim, View
+from gapfit.launcher.planner.model import (
+    Action,
+    Cancel,
+    Claim,
+    Drain,
+    Held,
+    Phase,
+    Prepare,
+    Snapshot,
+    Submit,
+    Trim,
+    View,
+)
 from gapfit.launcher.planner.plan import plan
 from gapfit.launcher.report.samples import Sampler
 from gapfit.launcher.rules.ceilings import Ruling, hold
@@ -141,7 +154,8 @@ class Fleet(Service):
         if time.monotonic() >= self._ruled_at + interval:
             self._read_rules()
         if surveys.machine:
-            record.reach = Limits(self._settings, surveys.machine).reach(snapshot.unspent(store, self._settings))
+            machine = foresee(surveys.machine, self._settings, record.granted)
+            record.reach = Limits(self._settings, machine).reach(snapshot.unspent(store, self._settings))
         back_off = min(interval * 2 ** min(record.failures - 1, 20), LONGEST_BACK_OFF)
         resting = record.failures and time.time() < record.failed_at + back_off
         wanted = due and not (self.halted or resting) and bool(snapshot.demand(store, record.reach))
@@ -157,13 +171,14 @@ class Fleet(Service):
         return bool(self.halted and self.halted.cancel)
 
     def _apply(self, survey: Survey) -> None:
-        store, record, machine = self._store, self._record, survey.machine
+        store, record = self._store, self._record
         before = len(snapshot.own_pilots(store))
         self._jobs.reconcile(survey.jobs)
         if len(snapshot.own_pilots(store)) < before and not survey.question.may_grow:
             self._surveys.hurry()  # what a lost pilot held needs another
         self._read_rules()  # which may have a part for the queue that was just learnt
         settings, now = self._settings, time.time()
+        machine = foresee(survey.machine, settings, record.granted)
         limits = Limits(settings, machine)
         record.reach = limits.reach(snapshot.unspent(store, settings))
         if survey.view is None:
@@ -205,8 +220,9 @@ class Fleet(Service):
     def _carry_out(self, action: Action, limits: Limits, *, may_grow: bool) -> None:
         store, settings, paused = self._store, self._settings, self._ruling.paused
         match action:
-            case Prepare(nodes, cores, seconds) if may_grow and not (self.halted or paused):
+            case Prepare(nodes, cores, seconds, _, size) if may_grow and not (self.halted or paused):
                 pilot = Pilot(system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds)
+                pilot.expects = size
                 pilot.longest, pilot.backfill = limits.reach(None).seconds, self._backfills
                 pilot.gambles = self._gambles and seconds < limits.longest
                 self._pilots.add(pilot)
@@ -223,6 +239,9 @@ class Fleet(Service):
                 log.info("pilot %d: lowering its limit to %s, since %s", number, format_duration(seconds), reason)
                 store.pilots[number].gambles = self._gambles
                 self._jobs.trim(store.pilots[number], seconds)
+            case Drain(number, reason):
+                log.info("pilot %d: draining, since %s", number, reason)
+                self._pilots.drain(store.pilots[number])
             case Cancel(number, reason, given_back):
                 if store.pilots[number].hosts:
                     log.info("pilot %d: %s, since %s", number, "giving way" if given_back else "ending", reason)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import InputError
 from gapfit.pilot.spool import JOURNAL
 from gapfit.workspace.client import Workspace
+from gapfit.workspace.needs import Size, Sizes
 from gapfit.workspace.process import Process
 from gapfit.workspace.records import Pilot, Reach
 from gapfit.workspace.requests import Lend, Recollect
@@ -31,9 +33,13 @@ class Place(NamedTuple):
     system: str = "local"  # else that of the allocation
     end: float | None = None
     launcher: Sequence[str] = ()  # in place of the bundled mpiexec
+    found: Sequence[tuple[Size, int]] = ()  # what a pilot has seen of the nodes
+
+    def sizes(self) -> Sizes:
+        return list(self.found or Counter(map(Size, self.cores)).items())
 
     def reach(self) -> Reach:
-        return Reach(max(self.cores), float("inf") if self.end is None else self.end - time.time() - _MARGIN, None)
+        return Reach([self.sizes()], float("inf") if self.end is None else self.end - time.time() - _MARGIN, lent=True)
 
     def start(self, settings: Settings, folder: str, tie: launch.Tie) -> subprocess.Popen[bytes]:
         if self.system == "local":
@@ -86,7 +92,7 @@ class LentPilot:
         """None if the campaign has nothing ready that would fit."""
         cores, seconds = place.cores, place.end and place.reach().seconds
         shape = Pilot(system=place.system, nodes=len(cores), cores=max(cores), slots=sum(cores), seconds=seconds)
-        shape.starter = Process.this()
+        shape.starter, shape.sizes = Process.this(), place.sizes()
         if not (lent := workspace.call(Lend(shape, campaign))):
             return None
         return cls(workspace, *lent, place.start(settings, lent[1], "tied"))

@@ -68,8 +68,9 @@ class Run:
         if place is None and (overview.launcher.state == "stopped" or (session.fleet and session.fleet.is_finished())):
             return ["The launcher was stopped."]
         session.try_keep(self._role)
-        if self._lent and self._lent.has_ended():
+        if place and self._lent and self._lent.has_ended():
             pilot, self._lent = self._lent.collect(), None
+            place = self._place = place._replace(found=pilot.sizes)
             self._barren = self._barren + 1 if pilot.barren else 0
             if self._barren >= GIVE_UP_AFTER:
                 return [f"{GIVE_UP_AFTER} pilots in a row failed. The last: {pilot.fault or 'it did no work'}"]

@@ -3,12 +3,13 @@
 import time
 from collections import Counter, defaultdict
 
-from gapfit.launcher.pilots.demand import expected, open_to_batch, time_left, weight
-from gapfit.launcher.planner.estimates import estimate
-from gapfit.launcher.planner.limits import obstacle
+from gapfit.launcher.pilots.demand import expected, footprint, open_to_batch, time_left, weight
+from gapfit.launcher.planner.estimates import estimate, need_of
 from gapfit.launcher.planner.model import Demand, Held, Phase, Work
+from gapfit.launcher.planner.obstacles import allowed, obstacle
 from gapfit.launcher.settings import Settings
 from gapfit.payload.states import UNSTARTED, State
+from gapfit.workspace.needs import Need, least
 from gapfit.workspace.records import Pilot, PilotState, Reach, Shape, Siblings
 from gapfit.workspace.store import Store
 
@@ -36,8 +37,9 @@ def budget(store: Store, settings: Settings) -> float | None:
 
 def hindrance(shape: Shape, reach: Reach) -> str | None:
     """Why no pilot can ever run such a payload. What its siblings took is only a guess, and never the cause."""
-    time = estimate(shape, Siblings(), reach.seconds).time
-    return obstacle(shape.cores, time, reach, "grace" if shape.checkpoint else "time")
+    need = need_of(shape, Siblings())
+    time = estimate(shape, Siblings(), allowed(need, reach)).time
+    return obstacle(need, time, reach, "grace" if shape.checkpoint else "time")
 
 
 def demand(store: Store, reach: Reach | None, *, gambles: bool = False) -> list[Demand]:
@@ -49,9 +51,10 @@ def demand(store: Store, reach: Reach | None, *, gambles: bool = False) -> list[
                 counts[number] += count
     for number in sorted(counts, key=lambda number: store.shapes[number].rank()):
         if (shape := store.shapes[number]).campaign in campaigns and not (reach and hindrance(shape, reach)):
-            time, least = expected(store, shape)
-            stake = 0.0 if shape.checkpoint else time
-            kinds.append(Demand(counts[number], shape.cores, least if gambles else time, weight(store, shape), stake))
+            known, need = expected(store, shape), footprint(store, shape)
+            time, stake = known.least if gambles else known.time, 0.0 if shape.checkpoint else known.time
+            more = None if need == Need(shape.cores) else need
+            kinds.append(Demand(counts[number], shape.cores, time, weight(store, shape), stake, more, shape.priority))
     return kinds
 
 
@@ -74,10 +77,12 @@ def _held(store: Store, pilot: Pilot, running: list[tuple[Shape, int, float]], *
     if pilot.state != PilotState.RUNNING:
         phase = Phase.QUEUED if pilot.state == PilotState.QUEUED else Phase.STAGED if staged else Phase.STAGING
         return Held(pilot.id, phase, *size, limit, waited=now - (pilot.submitted or now))
-    work, busy = [], pilot.nodes - pilot.slots / pilot.cores
+    work, busy, wide = [], pilot.nodes - pilot.slots / pilot.cores, False
+    node = least(pilot.node_sizes)._replace(cores=pilot.cores)
     for shape, count, started in running:
-        nodes = count / max(pilot.cores // shape.cores, 1)
+        need = footprint(store, shape)
+        nodes, wide = count * need.share(node), wide or need.width(node) > 1
         work.append(Work(nodes, started, expected(store, shape._replace(grace=0.0)).time, shape.checkpoint))
         busy += nodes * weight(store, shape)
     phase, start = Phase.DRAINING if pilot.draining else Phase.RUNNING, pilot.started or now
-    return Held(pilot.id, phase, *size, time_left(pilot), busy, 0.0, start, start + limit, work)
+    return Held(pilot.id, phase, *size, time_left(pilot), busy, 0.0, start, start + limit, work, node, wide)

@@ -120,6 +120,11 @@ def _plain_filler(value: Any, columns: set[str]) -> Callable[[Row], Any]:
     return lambda row: {name: item(row) for name, item in entries.items()}
 
 
+def _tables_filler(tables: list[Any], columns: set[str]) -> Callable[[Row], Any]:
+    items = [filler(item, columns) if isinstance(item, dict) else _plain_filler(item, columns) for item in tables]
+    return lambda row: [item(row) for item in items]
+
+
 def filler(fields: Mapping[str, Any], columns: set[str]) -> Callable[[Row], dict[str, Any]]:
     """A function from a row to the fields with its cells put in."""
     fillers: dict[str, Callable[[Row], Any]] = {}
@@ -127,6 +132,8 @@ def filler(fields: Mapping[str, Any], columns: set[str]) -> Callable[[Row], dict
         try:
             if value and (name == "setup" or (name == "command" and isinstance(value, str))):
                 fillers[name] = _shell_filler(shell_lines(value), columns)
+            elif value and name in ("parts", "coprocesses"):  # which have commands of their own
+                fillers[name] = _tables_filler(value if isinstance(value, list) else [value], columns)
             else:
                 fillers[name] = _plain_filler(value, columns)
         except InputError as error:

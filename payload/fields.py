@@ -6,10 +6,10 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from gapfit.payload import files
+from gapfit.payload import files, groups
 from gapfit.payload.errors import FieldError, InputError, suggest
-from gapfit.payload.model import Checkpoint, Payload
-from gapfit.payload.units import parse_duration
+from gapfit.payload.model import ALL_RANKS, Checkpoint, Part, Payload, Streams
+from gapfit.payload.units import parse_duration, parse_size
 
 T = TypeVar("T")
 Check = Callable[[Any], Any]
@@ -71,6 +71,12 @@ def duration(value: Any) -> float:
     return seconds
 
 
+def size(value: Any) -> int:
+    if (amount := parse_size(value)) < 10**6:
+        raise InputError(f"no program runs in {value!r}: give at least 1MB, or leave it out")
+    return amount
+
+
 def table(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"expected a table of names and values, not {value!r}")
@@ -120,6 +126,40 @@ def _env(value: Any) -> dict[str, str]:
     return {name: text(setting) for name, setting in value.items()}
 
 
+def _hosts(value: Any) -> list[str]:
+    names = " ".join(_each(filled)(value)).replace(",", " ").split()
+    if odd := next((name for name in names if not re.fullmatch(r"[\w.-]+", name)), None):
+        raise InputError(f'{odd!r} is not the name of a host: list each, like ["n1", "n2"]')
+    return names
+
+
+def _streams(value: Any) -> Streams:
+    if (word := text(value).strip().lower()) not in list(Streams):
+        raise InputError(f"{value!r} is not known: {suggest(word, Streams)}")
+    return Streams(word)
+
+
+def _stdin_rank(value: Any) -> int:
+    if str(value).strip().lower() == "all":
+        return ALL_RANKS
+    try:
+        return whole(0)(value)
+    except InputError:
+        raise InputError(f'expected a rank or "all", not {value!r}') from None
+
+
+def _tables(value: Any, checks: Mapping[str, Check], noun: str) -> list[dict[str, Any]]:
+    checked = []
+    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+        if not isinstance(item, dict):
+            raise InputError(f'each must be a table, like {{ command = "./solver" }}, not {item!r}')
+        try:
+            checked.append(check_fields(item, checks))
+        except InputError as error:
+            raise InputError(f"in {noun} {number}, {error}") from None
+    return checked
+
+
 def _sandbox_name(value: Any) -> str:
     return files.sandbox_name(filled(value))
 
@@ -141,6 +181,16 @@ class Checker:
             "wrapper": _program,
             "cwd": lambda value: os.path.normpath(self._path(value)),
             "cores": whole(1),
+            "gpus": whole(0),
+            "memory": size,
+            "ranks": whole(1, groups.MOST_RANKS),
+            "nodes": whole(1, groups.MOST_RANKS),
+            "parts": self._parts,
+            "coprocesses": self._coprocesses,
+            "streams": _streams,
+            "stdin": lambda value: os.path.expanduser(filled(value)),
+            "stdin_rank": _stdin_rank,
+            "launcher": _program,
             "time": duration,
             "timeout": duration,
             "retries": whole(0),
@@ -152,9 +202,24 @@ class Checker:
 
     def payload(self, fields: Mapping[str, Any]) -> Payload:
         checked = check_fields(fields, self.checks)
+        if not groups.FIELDS.isdisjoint(checked):
+            groups.settle(checked)
         if "command" not in checked:
             raise FieldError("command", "this payload has no `command`: add one")
         return Payload(**checked)
+
+    def _some(self, *names: str) -> dict[str, Check]:
+        return {name: self.checks[name] for name in names}
+
+    def _parts(self, value: Any) -> list[Part]:
+        checks = self._some("command", "env", "cwd", "ranks") | {"range": groups.rank_range, "hosts": _hosts}
+        return groups.in_rank_order(_tables(value, checks, "part"))
+
+    def _coprocesses(self, value: Any) -> list[Part]:
+        tables = _tables(value, self._some("command", "env", "cwd"), "coprocess")
+        if not all("command" in fields for fields in tables):
+            raise InputError("each needs a `command`")
+        return [Part(**fields) for fields in tables]
 
     def _location(self, value: Any) -> str:
         return files.location(filled(value), self._folder)

@@ -19,8 +19,10 @@ class Entry(NamedTuple):
 
 
 def merge(defaults: Fields, fields: Fields) -> Fields:
-    """A field replaces its default, but variables add up."""
+    """A field replaces its default, but variables add up, and parts say how many ranks there are."""
     merged = defaults | fields
+    if fields.get("parts") and "ranks" not in fields:
+        merged.pop("ranks", None)
     if isinstance(defaults.get("env"), dict) and isinstance(fields.get("env"), dict):
         merged["env"] = defaults["env"] | fields["env"]
     return merged

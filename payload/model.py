@@ -3,7 +3,7 @@
 from enum import StrEnum
 from signal import SIGUSR1
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from gapfit.payload.files import Input, Output
 
@@ -64,7 +64,8 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
 
     def content(self) -> tuple[object, ...]:
         """What it computes. The other fields say how to schedule it, and changing them reruns nothing."""
-        group = self.ranks, self.parts, self.coprocesses, self.streams, self.stdin, self.stdin_rank, self.launcher
+        parts = self.parts and [structs.replace(part, hosts=[]) for part in self.parts]
+        group = self.ranks, parts, self.coprocesses, self.streams, self.stdin, self.stdin_rank, self.launcher
         return self.command, self.env, self.setup, self.wrapper, self.cwd, self.inputs, self.outputs, *group
 
     def hosts(self) -> list[str]:

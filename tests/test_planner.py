@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gapfit.launcher.planner.limits import Limits, obstacle, staircase, usable
+from gapfit.launcher.planner.limits import Limits, staircase, usable
 from gapfit.launcher.planner.model import (
     Cancel,
     Demand,
@@ -19,8 +19,10 @@ from gapfit.launcher.planner.model import (
     View,
     Work,
 )
+from gapfit.launcher.planner.obstacles import obstacle
 from gapfit.launcher.planner.plan import plan
 from gapfit.launcher.settings import Cap, Settings
+from gapfit.workspace.needs import Need
 from gapfit.workspace.records import Gap
 
 NOW = 60_000.0
@@ -112,10 +114,10 @@ def test_a_small_budget_is_shared_over_the_free_nodes():
 
 def test_what_can_never_fit_is_named():
     reach = Limits(Settings(max_time=3600), MACHINE).reach(unspent=0.5)
-    assert obstacle(4, 1700, reach) is None
-    assert "at most 4" in obstacle(5, 0, reach)
-    assert "at most 59m" in obstacle(1, 3600, reach)
-    assert "budget" in obstacle(1, 3000, reach)
+    assert obstacle(Need(4), 1700, reach) is None
+    assert "at most 4" in obstacle(Need(5), 0, reach)
+    assert "at most 59m" in obstacle(Need(1), 3600, reach)
+    assert "budget" in obstacle(Need(1), 3000, reach)
 
 
 STEPS = st.builds(Step, st.integers(1, 40), st.sampled_from([4, 16]), st.none() | st.floats(NOW, NOW + 90_000))

@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 
-
 def test_each_attempt_gets_its_own_copy_of_each_input(user):
     user.write("data/shared file", "clean\n")
     user.write("data/tree/deep/leaf", "leaf\n")

@@ -22,7 +22,10 @@ CREATE TABLE campaigns (id INTEGER PRIMARY KEY, body BLOB);
 CREATE TABLE pilots (id INTEGER PRIMARY KEY, done INTEGER, body BLOB);
 CREATE INDEX open_pilots ON pilots (id) WHERE NOT done;
 CREATE TABLE origins (id INTEGER PRIMARY KEY, body BLOB UNIQUE);
-CREATE TABLE shapes (id INTEGER PRIMARY KEY, campaign, priority, cores, time, removed, grace, cut);
+CREATE TABLE shapes (
+    id INTEGER PRIMARY KEY, campaign, priority, cores, time, removed, grace, cut,
+    gpus, memory, ranks, nodes, hosts, room
+);
 CREATE TABLE counts (state, pilot, shape, count, PRIMARY KEY (state, pilot, shape)) WITHOUT ROWID;
 CREATE TABLE specs (id INTEGER PRIMARY KEY, campaign, key, origin, spec, UNIQUE (campaign, key));
 CREATE TABLE payloads (
@@ -34,6 +37,7 @@ CREATE TABLE attempts (
     payload, number, pilot, host, rank, started, outcome, wall_seconds, cpu_seconds, peak_memory_bytes,
     exit_code, error, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
+CREATE TABLE ranks (payload, attempt, hosts, pids, exits, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE pins (payload, copy, PRIMARY KEY (payload, copy)) WITHOUT ROWID;
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;

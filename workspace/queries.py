@@ -71,14 +71,15 @@ def list_payloads(store: Store, request: List) -> list[Listed]:
     specs = store.specs(ids)
     found = store.query(f"SELECT * FROM attempts WHERE payload {AMONG} ORDER BY payload, number", listing(ids))
     latest = {fields[0]: Attempt(*fields) for fields in found}
-    page = []
+    page, ranks = [], dict(zip(latest, store.ranks(list(latest.values())), strict=True))
     for row in rows:
         payload, campaign = decode_payload(specs[row.id][1]), store.campaigns[store.shapes[row.shape].campaign]
-        entry = Listed(row.id, payload.name, campaign.name, payload.command, row.state, row.attempt, row.error)
+        command = payload.command or payload.parts[0].command or ""
+        entry = Listed(row.id, payload.name, campaign.name, command, row.state, row.attempt, row.error)
         if last := latest.get(row.id):
             entry.exit_code, entry.host, entry.rank, entry.pilot = last.exit_code, last.host, last.rank, last.pilot
             entry.wall_seconds, entry.cpu_seconds = last.wall_seconds, last.cpu_seconds
-            entry.peak_memory_bytes = last.peak_memory_bytes
+            entry.peak_memory_bytes, entry.processes = last.peak_memory_bytes, ranks[row.id]
             entry.sandbox = store.sandbox(last.pilot, row.id, last.number)
         page.append(entry)
     return page
@@ -97,4 +98,5 @@ def show(store: Store, request: Show) -> Detail:
     inputs = [msgspec.structs.replace(it, url=masked(it.url)) for it in payload.inputs]
     outputs = [msgspec.structs.replace(it, url=it.url and masked(it.url)) for it in payload.outputs]
     payload = msgspec.structs.replace(payload, inputs=inputs, outputs=outputs)
-    return Detail(found[0], payload, folder, store.rows_by_id([number])[number].retries, history)
+    retries = store.rows_by_id([number])[number].retries
+    return Detail(found[0], payload, folder, retries, history, store.ranks(attempts))

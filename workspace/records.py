@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from gapfit.payload.states import Outcome, State
+from gapfit.workspace.needs import Size, Sizes
 from gapfit.workspace.process import Process
 
 TRIAL = 20  # a campaign pauses when this many results are in, and all are failures
@@ -22,14 +23,24 @@ class Shape(NamedTuple):
     removed: bool = False  # no longer in its campaign's file
     grace: float = 0.0  # of its checkpoint; 0: it has none
     cut: bool = False  # `time` was set because it was cut short
+    gpus: int = 0
+    memory: int = 0  # 0: not given
+    ranks: int = 1
+    nodes: int = 0  # 0: as many as it takes
+    hosts: int = 0  # how many it names
+    room: int = 0  # the memory that is kept for each rank, since it was killed for a shortage
 
     @property
     def checkpoint(self) -> bool:
         return self.grace > 0
 
-    def rank(self) -> tuple[int, int, float, int]:
+    def breadth(self) -> tuple[int, ...]:
+        """Sorts the widest first. Those that have the same are about as hard to place."""
+        return -(self.nodes or 1), -self.ranks * self.cores, -self.ranks, -self.gpus, -self.memory.bit_length()
+
+    def rank(self) -> tuple[int, tuple[int, ...], float, int]:
         """Sorts shapes in the order in which they are served."""
-        return -self.priority, -self.cores, -self.time, self.campaign
+        return -self.priority, self.breadth(), -self.time, self.campaign
 
 
 def coarse(seconds: float | None) -> float:
@@ -78,12 +89,22 @@ class Attempt(Struct, gc=False):
     error: str | None = None
 
 
+class Rank(Struct, gc=False):
+    """One process of an attempt."""
+
+    rank: int
+    host: str | None
+    pid: int | None  # None if it was over before it could be reported, or the site's launcher started it
+    exit_code: int | None
+
+
 class Siblings(Struct):
     """What the payloads of a campaign that succeeded say about the rest."""
 
     runs: list[tuple[float, float]] = []  # of the latest: its wall time, and that as a share of its estimate
     usual: float = 0.0  # nine in ten took no longer; 0: not known, or negligible
     quick: float = 1.0  # one in four needed only this share of its estimate
+    peak: int = 0  # the memory of one rank; 0: not known, or negligible
 
 
 class Campaign(Struct):
@@ -115,6 +136,8 @@ class Pilot(Struct, kw_only=True):
     nodes: int
     cores: int  # on each node; once it runs, on its largest
     slots: int
+    sizes: Sizes = []  # empty until it is known what its nodes have
+    expects: Size | None = None  # of each node, until then
     seconds: float | None  # its time limit
     longest: float | None = None  # the longest payload that any pilot of its kind could run
     campaign: int | None = None  # set if `run` lent it, for this campaign alone
@@ -142,6 +165,10 @@ class Pilot(Struct, kw_only=True):
     worked: bool = False
     note: str | None = None  # why it waits, or why it ended
     fault: str | None = None
+
+    @property
+    def node_sizes(self) -> Sizes:
+        return self.sizes or [(self.expects or Size(self.cores), self.nodes)]
 
     @property
     def live(self) -> bool:
@@ -175,12 +202,23 @@ class Sample(NamedTuple):
     cause: str  # why the idle ones are left so
 
 
+class Budget(NamedTuple):
+    """What is left, and the rules by which it buys pilots."""
+
+    node_seconds: float
+    min_nodes: int
+    shortest: float
+    grain: int
+
+
 class Reach(Struct, frozen=True):
     """The most that a payload can ask for and still fit a pilot."""
 
-    cores: int
+    pilots: list[Sizes]  # the widest that can be made of each kind of node
     seconds: float
-    affordable: float | None  # the longest that the rest of the budget pays for; below 0: no pilot at all
+    caps: list[tuple[int, float]] = []  # the seconds of pilots of up to so many nodes, where widths differ in that
+    budget: Budget | None = None
+    lent: bool = False
 
 
 class Launcher(Struct):
@@ -194,6 +232,7 @@ class Launcher(Struct):
     surveyed: float | None = None
     gaps: list[Gap] = []
     reach: Reach | None = None
+    granted: dict[int, Size] = {}  # by the cores that were asked for: the least node of the last such pilot
     notes: list[str] = []  # why its last plan started no more pilots
     remarks: list[str] = []  # what the site and its rules mean for it
     error: str | None = None  # why the scheduler is not answering

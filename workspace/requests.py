@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from gapfit.payload.model import Origin, Payload
 from gapfit.payload.states import State
 from gapfit.workspace.lease import Holder
-from gapfit.workspace.records import Attempt, Gap, Pilot, PilotState, Reach
+from gapfit.workspace.records import Attempt, Gap, Pilot, PilotState, Rank, Reach
 from gapfit.workspace.report import Report
 
 R = TypeVar("R")
@@ -142,6 +142,7 @@ class Listed(Struct):
     wall_seconds: float | None = None
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    processes: list[Rank] = []
 
 
 class List(Request[list[Listed]]):
@@ -157,6 +158,7 @@ class Detail(Struct):
     submit_dir: str
     retries_left: int
     history: list[tuple[Attempt, str]]  # each with its sandbox
+    processes: list[list[Rank]]  # of each of those
 
 
 class Show(Request[Detail]):

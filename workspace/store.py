@@ -6,6 +6,7 @@ payloads to know how many there are.
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,18 +16,22 @@ from msgspec.structs import astuple
 from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import MOVES, State
 from gapfit.workspace.database import Database
-from gapfit.workspace.records import Attempt, Campaign, Ledger, Pilot, PilotState, Row, Shape
+from gapfit.workspace.records import Attempt, Campaign, Ledger, Pilot, PilotState, Rank, Row, Shape
 
 PAGE = 5000
 _COLUMNS = Row.__struct_fields__
 _UPDATE = f"UPDATE payloads SET {', '.join(f'{name}=?{n}' for n, name in enumerate(_COLUMNS[1:], 2))} WHERE id=?1"
 _INSERT = f"INSERT INTO payloads VALUES ({','.join('?' * len(_COLUMNS))})"
 _RECORD = f"INSERT OR REPLACE INTO attempts VALUES ({','.join('?' * len(Attempt.__struct_fields__))})"
+_RANKS = """
+INSERT INTO ranks VALUES (?1,?2,?3,?4,?5) ON CONFLICT (payload, attempt)
+DO UPDATE SET hosts=coalesce(?3, hosts), pids=coalesce(?4, pids), exits=coalesce(?5, exits)
+"""
 _STATES = {state.value: state for state in State}
 AMONG = "IN (SELECT value FROM json_each(?))"
 
 
-def listing(values: Iterable[int | str]) -> str:
+def listing(values: Iterable[int | str | None]) -> str:
     """The parameter for AMONG, which has no limit on its length."""
     return msgspec.json.encode(list(values)).decode()
 
@@ -134,7 +139,7 @@ class Store:
         if (number := self._shape_ids.get(shape)) is None:
             number = self._shape_ids[shape] = len(self.shapes) + 1
             self.shapes[number] = shape
-            self._sql.execute("INSERT INTO shapes VALUES (?,?,?,?,?,?,?,?)", (number, *shape))
+            self._sql.execute(f"INSERT INTO shapes VALUES (?{',?' * len(shape)})", (number, *shape))
         return number
 
     def add(self, rows: Sequence[Row], specs: Sequence[tuple[int, int, bytes, int, bytes]]) -> None:
@@ -163,6 +168,24 @@ class Store:
 
     def record(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
+
+    def record_ranks(self, row: Row, hosts: list[str], pids: list[int], exits: list[int | None]) -> None:
+        """Of its latest attempt. An empty list leaves what was known."""
+        lists = (listing(values) if values else None for values in (hosts, pids, exits))
+        self._sql.execute(_RANKS, (row.id, row.attempt, *lists))
+
+    def ranks(self, attempts: Sequence[Attempt]) -> list[list[Rank]]:
+        """Of each. An attempt with none on record is a group of one."""
+        found = self.query(f"SELECT * FROM ranks WHERE payload {AMONG}", listing({it.payload for it in attempts}))
+        known = {(payload, number): lists for payload, number, *lists in found}
+        ranks = []
+        for attempt in attempts:
+            stored = known.get((attempt.payload, attempt.number), (None, None, None))
+            hosts, pids, exits = (msgspec.json.decode(text or "[]") for text in stored)
+            if max(len(hosts), len(exits)) <= 1:
+                hosts, exits = [attempt.host], [attempt.exit_code]
+            ranks.append([Rank(rank, *fields) for rank, fields in enumerate(zip_longest(hosts, pids, exits))])
+        return ranks
 
     def save(self, item: Campaign | Pilot) -> None:
         self.changes += 1

@@ -133,7 +133,7 @@ def submit(store: Store, request: Submit) -> Submitted:
     if counts.new or counts.changed:
         campaign.keep_going = False
         if not counts.kept:  # what succeeded before says nothing about these
-            campaign.succeeded, campaign.seconds = 0, 0.0
+            campaign.succeeded, campaign.seconds, campaign.siblings.peak = 0, 0.0, 0
     campaign.keep_going |= request.keep_going
     campaign.paused, campaign.failed = False, 0
     campaign.reserved_until = time.time() + RESERVATION if request.reserve else 0.0

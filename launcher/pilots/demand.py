@@ -3,8 +3,10 @@
 import math
 import time
 
-from gapfit.launcher.planner.estimates import Estimate, estimate
+from gapfit.launcher.planner.estimates import Estimate, estimate, need_of
 from gapfit.launcher.planner.limits import usable
+from gapfit.launcher.planner.obstacles import affordable, allowed
+from gapfit.workspace.needs import Need
 from gapfit.workspace.records import Pilot, Shape, Siblings
 from gapfit.workspace.store import Store
 
@@ -23,12 +25,17 @@ def weight(store: Store, shape: Shape) -> float:
     return min(max(usual / HORIZON, _LIGHTEST), 1.0)
 
 
+def footprint(store: Store, shape: Shape) -> Need:
+    return need_of(shape, store.campaigns[shape.campaign].siblings)
+
+
 def expected(store: Store, shape: Shape, *, guess: bool = True) -> Estimate:
     """Without `guess` it goes by `time` alone: the nodes of a lent pilot are paid for, so it may as well try."""
     reach = store.ledger.launcher.reach if store.ledger.launcher else None
-    longest = (
-        math.inf if reach is None else min(reach.seconds, math.inf if reach.affordable is None else reach.affordable)
-    )
+    longest = math.inf
+    if reach is not None:
+        need = need_of(shape, _NO_SIBLINGS)
+        longest = min(allowed(need, reach), affordable(need, reach))
     return estimate(shape, store.campaigns[shape.campaign].siblings if guess else _NO_SIBLINGS, longest)
 
 

@@ -9,12 +9,14 @@ import math
 import time
 from collections import Counter, defaultdict
 
-from gapfit.launcher.pilots.demand import expected, needs, open_to_batch, time_left, weight
+from gapfit.launcher.pilots.demand import expected, footprint, needs, open_to_batch, time_left, weight
 from gapfit.launcher.pilots.post import Post
+from gapfit.launcher.pilots.tally import Tally
 from gapfit.launcher.planner.estimates import favoured
 from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot.records import Drain
 from gapfit.workspace.moves import release
+from gapfit.workspace.needs import Need
 from gapfit.workspace.records import Pilot, Shape
 from gapfit.workspace.store import Store
 
@@ -31,7 +33,7 @@ class _Stock:
         self.pilot = pilot
         self._store = store
         self.held: Counter[int] = Counter()  # by shape
-        self._widths: Counter[int] = Counter()
+        self._tally = Tally(pilot.node_sizes)
         self._left = time_left(pilot)
         lent_to = pilot.campaign
         if lent_to is not None:
@@ -39,7 +41,7 @@ class _Stock:
         self._campaigns = campaigns
 
     def fits(self, shape: Shape) -> bool:
-        allowed = shape.campaign in self._campaigns and shape.cores <= self.pilot.cores
+        allowed = shape.campaign in self._campaigns and footprint(self._store, shape).fits(self.pilot.node_sizes)
         return allowed and needs(self._store, shape, self.pilot, self._left) <= self._left
 
     def prefer(self, ready: list[int]) -> list[int]:
@@ -48,27 +50,23 @@ class _Stock:
             return ready
         store, bound = self._store, min(self._left, favoured(time.time() - (self.pilot.started or time.time())))
 
-        def order(number: int) -> tuple[int, int, bool, float]:
+        def order(number: int) -> tuple[int, tuple[int, ...], bool, float]:
             shape = store.shapes[number]
             seconds = expected(store, shape).time
-            return -shape.priority, -shape.cores, seconds > bound, seconds if seconds > self._left else -seconds
+            return -shape.priority, shape.breadth(), seconds > bound, seconds if seconds > self._left else -seconds
 
         return sorted(ready, key=order)
 
     def add(self, number: int, shape: Shape, count: int) -> None:
         self.held[number] += count
-        self._widths[shape.cores] += count
+        self._tally.add(footprint(self._store, shape), count)
 
-    def room(self, cores: int = 1) -> int:
-        """For how many more payloads of this width it has cores now; below 0, how many it holds in advance."""
-        node = self.pilot.cores
+    def room(self, shape: Shape | None = None) -> int:
+        """For how many more such payloads, or single cores, it has room now; below 0, how many it holds in advance."""
+        return self._tally.room(footprint(self._store, shape) if shape else Need())
 
-        def taken(width: int) -> float:  # what a node has left beside wide payloads is of no use to others as wide
-            return node / (node // width) if 1 < cores <= width <= node else width
-
-        return math.floor(
-            (self.pilot.slots - sum(n * taken(it) for it, n in self._widths.items())) / taken(cores) + 1e-9
-        )
+    def heft(self, shape: Shape) -> float:
+        return self._tally.heft(footprint(self._store, shape))
 
 
 def has_work(store: Store, pilot: Pilot) -> bool:
@@ -98,10 +96,10 @@ class Feeder:
                 if stock.room() <= 0:
                     break
                 if stock.fits(shape := store.shapes[number]):
-                    self._give(stock, number, stock.room(shape.cores))
+                    self._give(stock, number, stock.room(shape))
         widths = defaultdict(list)
         for number in ready:
-            widths[store.shapes[number].cores].append(number)
+            widths[store.shapes[number].breadth()].append(number)
         for stock, alike in itertools.product(order, widths.values()):
             self._stock_up(stock, stock.prefer(alike), order)
         self._recalled_at = {n: at for n, at in self._recalled_at.items() if at > time.monotonic() - RECALL_INTERVAL}
@@ -132,12 +130,14 @@ class Feeder:
     def _stock_up(self, stock: _Stock, ready: list[int], everyone: list[_Stock]) -> None:
         """Each width has a backlog of its own, in which less urgent work does not count against more urgent."""
         store, fill = self._store, 2 * stock.pilot.slots
-        cores, allowance, load, limit = store.shapes[ready[0]].cores, max(HANDFUL, fill), 0.0, fill * REFILL
-        held = [(store.shapes[number], n) for number, n in stock.held.items() if store.shapes[number].cores == cores]
+        width, allowance, load, limit = store.shapes[ready[0]].breadth(), max(HANDFUL, fill), 0.0, fill * REFILL
+        held = [
+            (store.shapes[number], n) for number, n in stock.held.items() if store.shapes[number].breadth() == width
+        ]
         held.sort(key=lambda entry: entry[0].priority)
 
         def cost(shape: Shape) -> float:
-            return cores * max(weight(store, shape), fill / (fill + BULK))
+            return stock.heft(shape) * max(weight(store, shape), fill / (fill + BULK))
 
         for number in ready:
             shape = store.shapes[number]
@@ -175,8 +175,8 @@ class Feeder:
         found = False
         for (pilot, number), count in self._store.counts[State.ASSIGNED].items():
             shape, lender = self._store.shapes[number], stocks.get(pilot)
-            if lender and lender is not hungry and hungry.fits(shape) and (room := hungry.room(shape.cores)) > 0:
-                spare = min(count, -lender.room(shape.cores)) if lender.pilot.hosts else count
+            if lender and lender is not hungry and hungry.fits(shape) and (room := hungry.room(shape)) > 0:
+                spare = min(count, -lender.room(shape)) if lender.pilot.hosts else count
                 if spare > 0:
                     found = True
                     self._recall(lender.pilot, number, min(spare, max(room, spare // 2)))

@@ -9,13 +9,19 @@ from collections import defaultdict
 
 import msgspec
 
-from gapfit.launcher.pilots.demand import needs, time_left
+from gapfit.launcher.pilots.demand import footprint, needs, time_left
 from gapfit.payload.files import Input
 from gapfit.payload.model import decode_payload
 from gapfit.payload.states import State
 from gapfit.pilot import records, spool
+from gapfit.workspace.needs import Need
 from gapfit.workspace.records import Pilot, Row
 from gapfit.workspace.store import Store
+
+
+def _asks(need: Need, pilot: Pilot) -> tuple[int, int, int, int]:
+    """An assignment's ranks, nodes, GPUs and memory."""
+    return need.ranks, need.nodes or int(need.hosts == need.ranks == 1), need.gpus, need.kept(pilot.node_sizes)
 
 
 class Post:
@@ -45,7 +51,9 @@ class Post:
         store, assignments = self._store, []
         specs, defined = store.specs(row.id for row in rows), self._defined[pilot.id]
         left = time_left(pilot)
-        times = {number: needs(store, store.shapes[number], pilot, left) for number in {row.shape for row in rows}}
+        shapes = {number: store.shapes[number] for number in {row.shape for row in rows}}
+        times = {number: needs(store, shape, pilot, left) for number, shape in shapes.items()}
+        sizes = {number: _asks(footprint(store, shape), pilot) for number, shape in shapes.items()}
         for row in rows:
             origin, spec = specs[row.id]
             if origin not in defined:
@@ -57,7 +65,8 @@ class Post:
             row.turn += 1
             terms = row.id, row.turn, row.attempt + 1, shape.priority, shape.cores, times[row.shape], row.company
             resumes = row.resume_in and f"{store.root}/{row.resume_in}"
-            assignments.append(records.Assignment(*terms, origin, msgspec.Raw(spec), shape.grace, resumes, row.spent))
+            saving = shape.grace, resumes, row.spent
+            assignments.append(records.Assignment(*terms, origin, msgspec.Raw(spec), *saving, *sizes[row.shape]))
             store.note_sandbox(row)
             store.move(row, State.ASSIGNED, pilot=pilot.id)
         self.send(pilot, records.Assign(assignments))

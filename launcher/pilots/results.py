@@ -4,14 +4,14 @@ import math
 import os
 import time
 
-from gapfit.launcher.pilots.demand import expected
-from gapfit.launcher.planner.estimates import after_cut, learn
+from gapfit.launcher.pilots.demand import expected, footprint
+from gapfit.launcher.planner.estimates import after_cut, learn, learn_peak
 from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import IN_PILOT, Outcome, State
-from gapfit.payload.units import format_duration
+from gapfit.payload.units import format_duration, format_size
 from gapfit.pilot.records import Finished, Returned, Started
 from gapfit.workspace.moves import forget_checkpoint, release
-from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row
+from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, Shape
 from gapfit.workspace.store import Store
 
 # A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
@@ -73,12 +73,24 @@ def _give_way(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
     release(store, row, after_cut(shape, known, wall, pilot.longest or math.inf) if outlived else None)
 
 
+def _more_room(store: Store, pilot: Pilot, row: Row, peak: int) -> Shape | None:
+    """For one that was crowded out: twice what it had or took. None once it has had all that it can."""
+    shape, sizes = store.shapes[row.shape], pilot.node_sizes
+    need, node = footprint(store, shape), max(sizes, key=lambda entry: entry[0].memory or 0)[0]
+    learn_peak(store.campaigns[shape.campaign].siblings, peak)
+    if shape.room >= (most := need._replace(guess=node.memory or 0).kept(sizes)):
+        return None
+    had = max(need.memory, need.guess, peak, (node.memory or 0) * need.cores // node.cores)
+    return shape._replace(room=min(2 ** (2 * had - 1).bit_length(), most))  # rounded up, to make few shapes
+
+
 def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
     if not result.resumable or result.outcome == Outcome.FAILED:
         forget_checkpoint(row)
     elif result.outcome != Outcome.SUCCEEDED and row.resume_in:
         row.spent += result.wall
     if result.outcome == Outcome.SUCCEEDED and not row.superseded:
+        learn_peak(store.campaigns[store.shapes[row.shape].campaign].siblings, result.peak)
         if row.stages_out:
             row.killed = False  # too late
             store.move(row, State.STAGING_OUT)
@@ -90,9 +102,14 @@ def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
         release(store, row)
     elif result.outcome == Outcome.EXPIRED:
         _expire(store, pilot, row, result)
+    elif result.outcome == Outcome.CROWDED and (roomier := _more_room(store, pilot, row, result.peak)):
+        release(store, row, roomier)
     elif row.retries:
         row.retries -= 1
         release(store, row)
+    elif result.outcome == Outcome.CROWDED:
+        kept = format_size(store.shapes[row.shape].room)
+        fail(store, row, f"ran out of memory, though all {kept} that a rank can have was kept for it: use larger nodes")
     else:
         fail(store, row, result.error)
 
@@ -114,7 +131,11 @@ def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned
             where = row.id, row.attempt, pilot.id, pilot.hosts[event.rank], event.rank
             if isinstance(event, Started):
                 store.record(Attempt(*where, event.time))
+                if event.workers or event.pids:
+                    store.record_ranks(row, [pilot.hosts[worker] for worker in event.workers], event.pids, [])
             else:
+                if len(event.exits) > 1:
+                    store.record_ranks(row, [], [], event.exits)
                 usage = round(event.wall, 6), round(event.cpu, 6), event.peak
                 store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, event.error))
                 _judge(store, pilot, row, event)

@@ -13,6 +13,7 @@ from gapfit.payload.states import IN_PILOT, State
 from gapfit.pilot import records, spool
 from gapfit.workspace.lease import Role
 from gapfit.workspace.moves import clear_failures, release
+from gapfit.workspace.needs import least
 from gapfit.workspace.owner import Owner, Service
 from gapfit.workspace.process import Process
 from gapfit.workspace.records import Pilot, PilotState
@@ -123,6 +124,11 @@ class Pilots(Service):
             self._post.send(pilot, records.Deadline(pilot.deadline))
         self._store.save(pilot)
 
+    def drain(self, pilot: Pilot) -> None:
+        if not pilot.draining:
+            pilot.draining = True
+            self._post.send(pilot, records.Drain())
+
     def beat(self, pilot: Pilot, limit: float) -> None:
         """From now on it drains if `limit` seconds pass without another call."""
         if pilot.live and pilot.cancelled is None and not pilot.orphaned:
@@ -133,9 +139,8 @@ class Pilots(Service):
             if pilot.live and pilot.campaign is None:
                 if request.cancel or (request.drain and not pilot.hosts):
                     self.cancel(pilot, "the launcher was told to end it")
-                elif request.drain and not pilot.draining:
-                    pilot.draining = True
-                    self._post.send(pilot, records.Drain())
+                elif request.drain:
+                    self.drain(pilot)
 
     def silence(self, pilot: Pilot) -> float:
         """How long ago its journal last grew."""
@@ -181,8 +186,10 @@ class Pilots(Service):
 
     def _greet(self, pilot: Pilot, hello: records.Hello) -> None:
         pilot.state, pilot.note = PilotState.RUNNING, pilot.note if pilot.cancelled else None
-        limit = pilot.seconds
+        limit, asked = pilot.seconds, pilot.cores
         grant.adopt(pilot, hello)
+        if pilot.campaign is None and (launcher := self._store.ledger.launcher):
+            launcher.granted[asked] = least(pilot.sizes)
         if pilot.trimmed and limit and pilot.seconds:  # it may have read its end before that was lowered
             self.trim(pilot, min(limit, pilot.seconds))
 

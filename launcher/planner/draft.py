@@ -4,9 +4,10 @@ import math
 
 from gapfit.launcher.planner.backlog import Backlog
 from gapfit.launcher.planner.limits import Limits, usable
-from gapfit.launcher.planner.model import Action, Note, Phase, Snapshot, Step
+from gapfit.launcher.planner.model import Action, Held, Note, Phase, Snapshot, Step
 from gapfit.launcher.planner.room import Ceiling
 from gapfit.payload.units import format_duration, plural
+from gapfit.workspace.needs import Size
 
 ON_NODES = (Phase.RUNNING, Phase.DRAINING)
 
@@ -26,6 +27,7 @@ class Draft:
         self.settings = snapshot.settings
         self.limits = Limits(snapshot.settings, snapshot.machine)
         self.backlog = Backlog(snapshot.demand)
+        self.sizes = {it.cores: Size(it.cores, it.gpus, it.memory) for it in snapshot.machine.sizes}
         self.budget = math.inf if snapshot.budget is None else snapshot.budget * 3600
         steps = snapshot.view.steps if self.settings.backfill else snapshot.machine.sizes
         self.steps = sorted((Step(step.nodes, step.cores, step.until) for step in steps), key=_longest_first)
@@ -35,6 +37,13 @@ class Draft:
         self.live = len(snapshot.pilots)
         self.unstarted = self.unsubmitted = 0
         self.promised = False  # some free nodes are left for a waiting job
+
+    def size(self, cores: int) -> Size:
+        """A pilot asks for its nodes by their cores, so those say what else it can count on."""
+        return self.sizes.get(cores) or Size(cores)
+
+    def size_of(self, pilot: Held) -> Size:
+        return pilot.size or self.size(pilot.cores)
 
     def window(self, step: Step) -> float:
         return self.limits.window(step, self.now)
@@ -66,6 +75,6 @@ class Draft:
 
     def expect(self, nodes: int, cores: int, seconds: float, *, submitted: bool = False) -> None:
         """Count on a pilot that has not started."""
-        self.backlog.cover(nodes, cores, usable(seconds))
+        self.backlog.cover(nodes, self.size(cores), nodes, usable(seconds))
         self.unstarted += 1
         self.unsubmitted += not submitted

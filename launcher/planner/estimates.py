@@ -1,8 +1,12 @@
-"""How long a payload will run, and which pilot should take it. The feeder and the simulator both go by this."""
+"""How long a payload will run, how much memory it will take, and which pilot should take it.
+
+The feeder and the simulator both go by this.
+"""
 
 import math
 from typing import NamedTuple
 
+from gapfit.workspace.needs import Need
 from gapfit.workspace.records import Shape, Siblings, coarse
 
 LONGER = 1.5  # a payload that was cut short next gets this much more than it had
@@ -12,6 +16,8 @@ _REMEMBERED = 64
 _ENOUGH = 20  # siblings, to judge how often they beat their estimates
 _NEGLIGIBLE = 10.0
 _SHORTEST_STRETCH = 1.0
+_HEADROOM = 1.1
+_LITTLE = 64 * 2**20  # every core has this much
 
 
 class Estimate(NamedTuple):
@@ -29,6 +35,20 @@ def learn(siblings: Siblings, wall: float, time: float) -> None:
         usual = walls[count * 9 // 10]
         siblings.usual = coarse(usual) if usual >= _NEGLIGIBLE else 0.0
         siblings.quick = min(max(shares[count // 4], MINIMUM_SHARE), 1.0) if count >= _ENOUGH else 1.0
+
+
+def learn_peak(siblings: Siblings, peak: int) -> None:
+    """Of one rank that succeeded. A larger peak counts at once, and fades over a few dozen smaller ones."""
+    if peak > _LITTLE or siblings.peak:
+        siblings.peak = max(peak, siblings.peak - siblings.peak // _REMEMBERED)
+        siblings.peak *= siblings.peak > _LITTLE
+
+
+def need_of(shape: Shape, siblings: Siblings) -> Need:
+    """A missing `memory` is taken to be a little more than its siblings' peak."""
+    learnt = 0 if shape.memory else int(siblings.peak * _HEADROOM)
+    learnt += -learnt % 2 ** max(learnt.bit_length() - 5, 0)  # rounded up, since a pilot queues each size apart
+    return Need(shape.cores, shape.gpus, shape.memory, shape.ranks, shape.nodes, shape.hosts, max(shape.room, learnt))
 
 
 def estimate(shape: Shape, siblings: Siblings, longest: float = math.inf) -> Estimate:

@@ -2,7 +2,8 @@
 
 Steps are filled longest first, because the scheduler may give a short pilot the nodes that a long one needed. Each
 pilot takes about a third of what is left of its step. So a few pilots fill it, and whatever number of nodes is later
-asked for can be given back with few to spare.
+asked for can be given back with few to spare. Payloads that need several nodes get their pilots first, on the
+longest step that has enough, and no narrower than they are.
 """
 
 import math
@@ -12,9 +13,10 @@ from typing import NamedTuple
 from gapfit.launcher.planner.draft import Draft, describe
 from gapfit.launcher.planner.giving import loss
 from gapfit.launcher.planner.limits import usable
-from gapfit.launcher.planner.model import Cancel, Note, Prepare, Step
+from gapfit.launcher.planner.model import Cancel, Demand, Note, Prepare, Step
 from gapfit.launcher.settings import FEW_QUEUED
 from gapfit.payload.units import format_duration, plural
+from gapfit.workspace.needs import Size
 
 SHARE = 0.35
 FINEST = 0.01  # of the machine
@@ -27,6 +29,7 @@ _AT_MAX_PILOTS = "at max_pilots"
 class _Shape(NamedTuple):
     nodes: int
     seconds: float
+    wide: Demand | None = None  # the payloads of several nodes for which it is made
 
     @property
     def worth(self) -> float:
@@ -59,13 +62,14 @@ def _cap_reached(draft: Draft) -> Note | None:
     return None
 
 
-def _length(draft: Draft, cores: int, window: float) -> float:
+def _length(draft: Draft, size: Size, widest: int, window: float) -> float:
     """The whole window, unless that leaves no budget for the other free nodes that have work."""
     if draft.budget == math.inf:
         return window
     limits = draft.limits
-    nodes = draft.backlog.nodes_for(cores, limits.longest, sum(step.nodes for step in draft.steps))
-    first = draft.backlog.first(cores, usable(min(window, limits.round_down(draft.budget / limits.min_nodes))))
+    nodes = draft.backlog.nodes_for(size, widest, limits.longest, sum(step.nodes for step in draft.steps))
+    affordable = usable(min(window, limits.round_down(draft.budget / limits.min_nodes)))
+    first = draft.backlog.wide(size, widest, affordable) or draft.backlog.first(size, widest, affordable)
     share = limits.round_down(draft.budget / max(nodes, limits.min_nodes))
     return min(window, max(share, limits.needed_for(first.time if first else 0)))
 
@@ -83,17 +87,28 @@ def _shape(draft: Draft, step: Step, places: int) -> _Shape | Note | None:
     """The first of so many pilots for this step's nodes, and for longer ones that are still free."""
     limits, backlog, cores, window = draft.limits, draft.backlog, step.cores, draft.window(step)
     free = sum(other.nodes for other in draft.steps if other.cores == cores and draft.window(other) >= window)
-    if window < limits.shortest or free < limits.min_nodes or not (first := backlog.first(cores, usable(window))):
+    if window < limits.shortest or free < limits.min_nodes:
         return None
-    length = _length(draft, cores, window)
-    wanted = backlog.nodes_for(cores, usable(length), free)
-    most = int(min(free, limits.max_nodes, draft.budget / length))
+    size, widest = draft.size(cores), min(free, limits.max_nodes)
+    if not (first := backlog.first(size, widest, usable(window))):
+        return None
+    length = _length(draft, size, widest, window)
+    most = int(min(widest, draft.budget / length))
+    wanted = backlog.nodes_for(size, most, usable(length), free)
     if not wanted or most < limits.min_nodes:
         return Note("the budget", "the rest of the budget is set aside for live pilots, or is too small for another")
+    width = _width(draft, wanted, first.stake, places)
+    if wide := backlog.wide(size, most, usable(length)):
+        least = wide.width(size)
+        for nodes in limits.widths(max(width // least, 1) * least, most):
+            seconds = min(length, limits.cap(nodes))
+            if nodes >= least and seconds >= limits.shortest and usable(seconds) >= wide.time:
+                return _Shape(nodes, seconds, wide)
     shapes = [
         _Shape(nodes, seconds)
-        for nodes in limits.widths(_width(draft, wanted, first.stake, places), most)
-        if (seconds := min(length, limits.cap(nodes))) >= limits.shortest and backlog.first(cores, usable(seconds))
+        for nodes in limits.widths(width, most)
+        if (seconds := min(length, limits.cap(nodes))) >= limits.shortest
+        and backlog.first(size, nodes, usable(seconds))
     ]
     cause = f"`limits` gives no pilot of up to {plural(most, 'node')} the time that the payloads need"
     return shapes[0] if shapes else Note("the site's time caps", cause)
@@ -113,6 +128,8 @@ def _widest(draft: Draft) -> list[tuple[Step, _Shape]]:
 
 def _add_pilot(draft: Draft, open_steps: list[tuple[Step, _Shape]]) -> None:
     """Places are kept for the shorter steps. When there are too few, the step that is worth most gets the next."""
+    if wide := [entry for entry in open_steps if entry[1].wide]:
+        open_steps = [min(wide, key=lambda entry: [*draft.backlog.groups, None].index(entry[1].wide))]
     (step, shape), *later = open_steps
     kept = sum(math.ceil(min(it.nodes, widest.nodes * 2) / draft.limits.max_nodes) for it, widest in later)
     if (places := draft.limits.max_pilots - draft.live - kept) < 1:
@@ -123,7 +140,7 @@ def _add_pilot(draft: Draft, open_steps: list[tuple[Step, _Shape]]) -> None:
     draft.occupy(shape.nodes, step.cores, draft.window(step))
     draft.expect(shape.nodes, step.cores, shape.seconds)
     draft.live += 1
-    draft.actions.append(Prepare(shape.nodes, step.cores, shape.seconds, describe(*shape)))
+    draft.actions.append(Prepare(shape.nodes, step.cores, shape.seconds, describe(*shape[:2]), draft.size(step.cores)))
 
 
 def _make_room(draft: Draft) -> None:
@@ -138,8 +155,8 @@ def _make_room(draft: Draft) -> None:
         if step is None or shape.worth <= cost:
             return
         draft.occupy(shape.nodes, step.cores, draft.window(step))
-        draft.backlog.cover(shape.nodes, step.cores, usable(shape.seconds))
-        draft.actions.append(Cancel(number, f"`max_pilots` leaves no other place for {describe(*shape)}"))
+        draft.backlog.cover(shape.nodes, draft.size(step.cores), shape.nodes, usable(shape.seconds))
+        draft.actions.append(Cancel(number, f"`max_pilots` leaves no other place for {describe(*shape[:2])}"))
 
 
 def _why_not(draft: Draft) -> Note:
@@ -154,6 +171,10 @@ def _why_not(draft: Draft) -> Note:
         return Note("shorter than min_time", f"the longest free gap allows a pilot of {gap}, and `min_time` is {least}")
     if sum(step.nodes for step in free) < limits.min_nodes:
         return Note("fewer than min_nodes", f"fewer nodes are free than `min_nodes`, which is {limits.min_nodes}")
+    size = draft.size(max(step.cores for step in free))
+    if wide := draft.backlog.wide(size, limits.max_nodes, usable(longest)):
+        waits = f"a payload waits for {plural(wide.width(size), 'node')} that are free together, and for long enough"
+        return Note("too narrow for the payloads", waits)
     gives = format_duration(usable(longest))
     return Note("too short for the payloads", f"what waits fits no free gap: the longest gives payloads {gives}")
 

@@ -1,12 +1,12 @@
-"""The shapes that a pilot may have, and the payloads that those can hold."""
+"""The shapes that a pilot may have."""
 
 import math
 from itertools import pairwise
 
 from gapfit.launcher.planner.model import Machine, Step
 from gapfit.launcher.settings import Settings, capped
-from gapfit.payload.units import format_duration, plural
-from gapfit.workspace.records import Gap, Reach
+from gapfit.workspace.needs import Size
+from gapfit.workspace.records import Budget, Gap, Reach
 
 BLIND_LIMIT = 3600.0
 
@@ -78,27 +78,9 @@ class Limits:
         return max(self._round_up(min(time + 60, time * 4 / 3)), self.shortest)
 
     def reach(self, unspent: float | None) -> Reach:
-        sizes = [size.cores for size in self._machine.sizes if self.min_nodes <= min(size.nodes, self.max_nodes)]
-        affordable = None
-        if unspent is not None:
-            seconds = self.round_down(unspent * 3600 / self.min_nodes)
-            affordable = usable(seconds) if seconds >= self.shortest else -1.0
-        return Reach(max(sizes, default=0), usable(self.longest), affordable)
-
-
-def obstacle(cores: int, time: float, reach: Reach, field: str = "time") -> str | None:
-    """Why no pilot can ever run such a payload, and the cure."""
-    if not reach.cores:
-        return "no pilot can be made: `min_nodes` is more than the queue has or allows"
-    if cores > reach.cores:
-        return f"needs {plural(cores, 'core')}, but a worker has at most {reach.cores}: lower `cores`, or allow more"
-    if reach.seconds <= 0:
-        return "the allocation's time is up: run the same command in a new one"
-    if time > reach.seconds:
-        longest = format_duration(reach.seconds)
-        return (
-            f"needs {format_duration(time)}, but a pilot can give it at most {longest}: lower `{field}`, or allow more"
-        )
-    if reach.affordable is not None and time > reach.affordable:
-        return "what is left of the budget pays for no pilot that fits: raise `budget_node_hours` and start anew"
-    return None
+        kinds = [(Size(it.cores, it.gpus, it.memory), min(it.nodes, self.max_nodes)) for it in self._machine.sizes]
+        sizes = [[(size, nodes)] for size, nodes in kinds if self.min_nodes <= nodes]
+        widest = max((nodes for _, nodes in kinds), default=0)
+        caps = [(nodes, usable(self.cap(nodes))) for nodes in self.widths(widest, widest)]
+        budget = None if unspent is None else Budget(unspent * 3600, self.min_nodes, self.shortest, self._machine.grain)
+        return Reach(sizes, usable(self.longest), caps, budget)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gapfit.launcher.settings import Settings
+from gapfit.workspace.needs import NEVER, Need, Size
 
 
 class Step(Struct):
@@ -15,6 +16,9 @@ class Step(Struct):
     nodes: int
     cores: int  # that a pilot would get on each
     until: float | None = None
+    # The most that it would get on one. Only `Machine.sizes` need say, and only what the scheduler tells.
+    gpus: int | None = None
+    memory: int | None = None
 
 
 class Machine(Struct):
@@ -78,6 +82,16 @@ class Demand(Struct):
     time: float  # the least with which one is started; 0: any
     weight: float  # how much of a core's next minute each of their cores takes, at most 1
     stake: float = 0.0  # the most seconds of its work that are lost if one is cut short; 0: not known
+    need: Need | None = None  # None: one rank, which needs nothing but its cores
+    priority: int = 0
+
+    def width(self, size: Size) -> int:
+        """The fewest such nodes on which one can run."""
+        return self.need.width(size) if self.need else 1 if self.cores <= size.cores else NEVER
+
+    def load(self, size: Size) -> float:
+        """How many such nodes each keeps busy."""
+        return self.weight * self.need.share(size) if self.need else self.weight / (size.cores // self.cores)
 
 
 class Work(NamedTuple):
@@ -111,6 +125,8 @@ class Held(NamedTuple):
     started: float = 0.0
     end: float = 0.0  # of its limit, once it runs
     work: Sequence[Work] = ()
+    size: Size | None = None  # of its smallest node, once it has said
+    wide: bool = False  # it runs a payload that needs several nodes
 
 
 class Claim(NamedTuple):
@@ -139,6 +155,7 @@ class Prepare(NamedTuple):
     cores: int
     seconds: float
     reason: str
+    size: Size | None = None  # that it can count on
 
 
 class Submit(NamedTuple):
@@ -163,7 +180,14 @@ class Trim(NamedTuple):
     reason: str
 
 
-Action = Prepare | Submit | Cancel | Trim
+class Drain(NamedTuple):
+    """Let a running pilot finish what it has started, and end."""
+
+    pilot: int
+    reason: str
+
+
+Action = Prepare | Submit | Cancel | Trim | Drain
 
 
 class Note(NamedTuple):

@@ -8,6 +8,7 @@ counts as free.
 import math
 
 from gapfit.launcher.planner.draft import ON_NODES, Draft, describe
+from gapfit.launcher.planner.gathering import gather
 from gapfit.launcher.planner.giving import RESTART, give_way, loss
 from gapfit.launcher.planner.growth import grow
 from gapfit.launcher.planner.limits import usable
@@ -38,7 +39,7 @@ def _be_courteous(draft: Draft) -> dict[str, Claim]:
 def _holds_stragglers(draft: Draft, pilot: Held) -> bool:
     """Whether its idle nodes will cost twice what it costs to run its last payloads again on a narrow pilot."""
     now, limits, busy = draft.now, draft.limits, math.ceil(sum(work.nodes for work in pilot.work))
-    if not busy or pilot.nodes - busy < MANY * busy:
+    if not busy or pilot.wide or pilot.nodes - busy < MANY * busy:
         return False
     # An estimate can be far too high, and one that has passed says nothing, so the age so far also counts.
     ages = [(now - work.started, work.time) for work in pilot.work]
@@ -50,8 +51,8 @@ def _holds_stragglers(draft: Draft, pilot: Held) -> bool:
 
 
 def _review_running(draft: Draft, pilot: Held) -> None:
-    if draft.backlog.fits(pilot.cores, pilot.seconds):
-        draft.backlog.cover(pilot.nodes - pilot.busy, pilot.cores, pilot.seconds)
+    if draft.backlog.fits(size := draft.size_of(pilot), pilot.nodes, pilot.seconds):
+        draft.backlog.cover(pilot.nodes - pilot.busy, size, pilot.nodes, pilot.seconds)
     elif _holds_stragglers(draft, pilot):
         del draft.running[pilot.id]
         draft.actions.append(Cancel(pilot.id, f"it holds {plural(pilot.nodes, 'node')} for a few stragglers"))
@@ -59,7 +60,7 @@ def _review_running(draft: Draft, pilot: Held) -> None:
 
 def _review_queued(draft: Draft, pilot: Held) -> None:
     settings, fits = draft.settings, draft.occupy(pilot.nodes, pilot.cores, pilot.seconds, submitted=True)
-    if not draft.backlog.fits(pilot.cores, usable(pilot.seconds)):
+    if not draft.backlog.fits(draft.size_of(pilot), pilot.nodes, usable(pilot.seconds)):
         draft.actions.append(Cancel(pilot.id, "no work is left for it"))
     elif settings.backfill and pilot.waited > settings.start_timeout:
         draft.actions.append(Cancel(pilot.id, f"it did not start within {format_duration(settings.start_timeout)}"))
@@ -70,15 +71,18 @@ def _review_queued(draft: Draft, pilot: Held) -> None:
 
 
 def _refit(draft: Draft, pilot: Held) -> None:
-    """Staging took time, so take the most of its shape that the gaps still allow."""
-    limits, shapes, free = draft.limits, [], 0
+    """Staging took time, so take the most of its shape that the gaps still allow, and its widest payload needs."""
+    limits, shapes, free, size = draft.limits, [], 0, draft.size_of(pilot)
+    wide = draft.backlog.wide(size, pilot.nodes, usable(pilot.seconds))
     for step in draft.steps:
         if step.cores >= pilot.cores:
             free += step.nodes
             nodes = min(free, pilot.nodes, limits.max_nodes)
             seconds = min(draft.window(step), pilot.seconds, limits.cap(nodes))
             allowed = nodes >= limits.min_nodes and seconds >= limits.shortest
-            if allowed and draft.backlog.fits(pilot.cores, usable(seconds)):
+            if wide and (nodes < wide.width(size) or usable(seconds) < wide.time):
+                continue
+            if allowed and draft.backlog.fits(size, nodes, usable(seconds)):
                 shapes.append((nodes * seconds, nodes, seconds))
     if not shapes:
         draft.actions.append(Cancel(pilot.id, "its gap closed, or its work went, while it was prepared"))
@@ -88,8 +92,8 @@ def _refit(draft: Draft, pilot: Held) -> None:
     if (nodes, seconds) != (pilot.nodes, pilot.seconds):
         reason += f", shrunk from {describe(pilot.nodes, pilot.seconds)}"
     # Fewer nodes than asked for could fall under a lower cap.
-    if limits.blind and all(limits.cap(width) >= seconds for width in limits.widths(nodes, nodes)):
-        first = draft.backlog.first(pilot.cores, usable(seconds))
+    if limits.blind and not wide and all(limits.cap(width) >= seconds for width in limits.widths(nodes, nodes)):
+        first = draft.backlog.first(size, nodes, usable(seconds))
         least = min(limits.needed_for(first.time if first else 0), seconds)
         reason += ", or what the scheduler can give of that"
     draft.actions.append(Submit(pilot.id, nodes, seconds, reason, least))
@@ -112,5 +116,6 @@ def plan(snapshot: Snapshot) -> Plan:
         elif pilot.phase == Phase.STAGING:
             draft.occupy(pilot.nodes, pilot.cores, pilot.seconds)
             draft.expect(pilot.nodes, pilot.cores, pilot.seconds)
+    claims |= gather(draft)
     grow(draft)
     return Plan(draft.actions, draft.notes, claims)

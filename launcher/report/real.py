@@ -36,7 +36,7 @@ _SUMS = f"""
 SELECT total(used * (fate = 'kept')), total(used * (fate = 'running')),
        total(used * (fate = 'cut')), total(used * (fate = 'failed'))
 FROM (
-    SELECT cores * share * max(coalesce(wall_seconds, until - started, 0), 0) AS used,
+    SELECT cores * ranks * share * max(coalesce(wall_seconds, until - started, 0), 0) AS used,
         CASE
             WHEN outcome = '{Outcome.SUCCEEDED}' THEN 'kept'
             WHEN outcome IS NULL THEN 'running'
