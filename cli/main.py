@@ -12,6 +12,7 @@ import typer
 
 from gapfit import __version__
 from gapfit.cli import campaigns, control, queries, reports, service, simulation
+from gapfit.cli.execute import exec_
 from gapfit.cli.filter import filter_
 from gapfit.cli.output import plain, tell
 from gapfit.payload.errors import GapfitError, InputError
@@ -26,6 +27,8 @@ def _add(group: typer.Typer, panel: str | None, *commands: Callable[..., None]) 
 
 
 _add(app, "Run", campaigns.run, campaigns.submit, campaigns.wait)
+_RAW = {"ignore_unknown_options": True, "allow_extra_args": True, "allow_interspersed_args": False}
+app.command("exec", rich_help_panel="Run", context_settings=_RAW)(exec_)
 _add(app, "Look", queries.status, queries.list_, queries.show, queries.logs, queries.why, reports.report)
 _add(app, "Steer", control.signal, control.kill, control.retry)
 _add(app, "Cluster", service.init, service.doctor, service.gaps, simulation.simulate, filter_)

@@ -1,6 +1,6 @@
 """A pilot's entry point, run by every rank.
 
-    python -m gapfit.pilot FOLDER CORES END [tied]
+    python -m gapfit.pilot FOLDER CORES END [tied|direct]
 
 CORES has a count for each rank, like `4(x2),1`. END is when the allocation ends, in seconds since the epoch, or `-`.
 """
@@ -30,7 +30,7 @@ def main() -> None:
         adopt_orphans()  # the payloads of a guardian that is killed
         from gapfit.pilot.worker import work
 
-        grant = Grant(parse_cores(cores), None if end == "-" else float(end), "tied" in flags)
+        grant = Grant(parse_cores(cores), None if end == "-" else float(end), "tied" in flags, "direct" in flags)
         work(folder, grant, cpus, Channel(ours.fileno()), guardian.wait)
         status = 0
     except (GapfitError, OSError) as error:

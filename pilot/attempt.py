@@ -1,25 +1,25 @@
-"""One attempt on a worker: its sandbox, the processes that it runs one after another, and its verdict."""
+"""One attempt on a worker: its sandbox, its chores, the process of each of its ranks here, and its verdict."""
 
+import errno
+import math
 import os
 import signal
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gapfit.payload.model import Origin, decode_payload, sandbox_path
+from gapfit.payload.model import Origin, Part, Payload, sandbox_path
 from gapfit.payload.states import Outcome
+from gapfit.payload.units import format_duration
 from gapfit.pilot import sandbox
-from gapfit.pilot.records import Assignment, Finished
-from gapfit.pilot.spawn import Env
+from gapfit.pilot.node import FAULTS, Berth, Node
+from gapfit.pilot.records import Assignment, End, Feed, Fence, Finished, Started
+from gapfit.pilot.spawn import Step, log_files
 from gapfit.pilot.trees import Tree
 
 _BASH = ["bash", "--norc", "-o", "pipefail"]  # without --norc, bash reads ~/.bashrc if it was started below sshd
 _LONGEST_ARGUMENT = 32_000  # characters that always fit Linux's 128 KiB
-
-
-class Step(NamedTuple):
-    argv: list[str]
-    cwd: str
-    ours: bool  # the program is gapfit's choice, not the user's
+WHOLE = Part()
 
 
 class Chore(NamedTuple):
@@ -39,26 +39,39 @@ def describe_exit(status: int) -> tuple[int, str | None]:
 
 
 class Attempt:
-    def __init__(self, assignment: Assignment, origin: Origin, pilot_folder: str, slots: list[int]) -> None:
+    """By itself it runs a group of one, whose streams are the sandbox's. `Crew` adds what other groups need."""
+
+    def __init__(
+        self,
+        node: Node,
+        assignment: Assignment,
+        payload: Payload,
+        origin: Origin,
+        berths: list[Berth],
+        on_end: "Callable[[Attempt], None]",
+    ) -> None:
+        self.node = node
         self.assignment = assignment
+        self.payload = payload
         self.origin = origin
-        self.slots = slots
-        self.payload = decode_payload(assignment.spec)
-        self._own = sandbox_path(pilot_folder, assignment.id, assignment.attempt)
+        self.berths = berths
+        self._on_end = on_end
+        self._own = sandbox_path(node.folder, assignment.id, assignment.attempt)
         self.sandbox = assignment.resume_in or self._own
         self.base = origin.env  # replaced by the exports of its setup
         self.started = time.time()
         self.clock = time.monotonic()
         self.chores: list[Chore] = []
+        self.helpers: set[Tree] = set()  # a chore, or coprocesses
+        self.trees: dict[Tree, int] = {}  # with their ranks
+        self.commanding = False  # its ranks have started
         self.resumable = False  # it has a checkpoint, and its command has run in this sandbox
         self.saving = False  # it has taken its checkpoint's signal, and its grace is not over
-        self.tree: Tree | None = None
+        self.over = False
         self.verdict: tuple[Outcome, str] | None = None  # set when we end it
-
-    @property
-    def commanding(self) -> bool:
-        """Whether its tree is that of its command."""
-        return self.tree is not None and not self.chores
+        self.error: str | None = None  # the first failure of its own
+        self.exit_code: int | None = None
+        self.cpu, self.peak = 0.0, 0
 
     def prepare(self) -> bool:
         """Returns False if the sandbox to resume in is gone."""
@@ -75,48 +88,159 @@ class Attempt:
             self.chores.append(Chore(argv, f"cannot copy its input {source.name!r}", target))
         return True
 
-    def next_step(self) -> Step:
-        payload = self.payload
-        if self.chores:
+    def announce(self, pids: Sequence[int] = ()) -> None:
+        given, worker = self.assignment, self.node.seat.rank
+        self.node.tell(
+            Started(given.id, given.turn, worker, self.started, self.resumable, [worker] * len(pids), list(pids))
+        )
+
+    def advance(self) -> None:
+        """Start its next chore, else its ranks."""
+        try:
+            if not self.chores:
+                self._command()
+                return
             if target := self.chores[0].target:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-            return Step(self.chores[0].argv, self.sandbox, ours=True)
+            step = Step(self.chores[0].argv, self.sandbox, self.base, ours=True)
+            self.helpers.add(self.node.start(self, step, log_files(self.sandbox), self.node.cpus_of(self.berths[0])))
+        except OSError as error:
+            self.not_started(error)
+
+    def not_started(self, error: OSError) -> None:
+        reason = f"cannot start: {error.filename or 'its processes'}: {error.strerror}"
+        if error.errno in FAULTS and not self.node.seat.direct:
+            self.node.fault, self.verdict = reason, (Outcome.CUT, reason)
+        self.fail(127 if error.errno == errno.ENOENT else 126, reason)
+
+    def step(self, part: Part, rank: int, berth: Berth, wrapper: list[str]) -> Step:
+        payload, given = self.payload, self.assignment
+        cwd = part.cwd or payload.cwd or (self.sandbox if payload.inputs or payload.outputs else self.origin.folder)
+        env = self.base.copy()
+        if given.cores:
+            env.setdefault(b"OMP_NUM_THREADS", b"%d" % given.cores)
+        for name, value in (self.node.devices_of(berth) | payload.env | part.env).items():
+            env[os.fsencode(name)] = os.fsencode(value)
+        env[b"PWD"] = cwd.encode()
+        env[b"GAPFIT_ID"] = b"%d" % given.id
+        env[b"GAPFIT_ATTEMPT"] = b"%d" % given.attempt
+        env[b"GAPFIT_SANDBOX"] = self.sandbox.encode()
+        env[b"GAPFIT_RANK"] = b"%d" % rank
+        env[b"GAPFIT_SIZE"] = b"%d" % payload.ranks
+        command = part.command or payload.command
+        if isinstance(command, list):
+            return Step(wrapper + command, cwd, env, ours=False)
+        arguments = ["-c", "--", command]
+        if len(command) > _LONGEST_ARGUMENT:
+            arguments = [f"{self.sandbox}/.gapfit-command.{rank}"]
+            os.makedirs(self.sandbox, exist_ok=True)
+            with open(arguments[0], "w", encoding="utf-8") as file:
+                file.write(command)
+        return Step(wrapper + _BASH + arguments, cwd, env, ours=not wrapper)
+
+    def reaped(self, tree: Tree) -> None:
+        code, error = describe_exit(tree.status or 0)
+        if tree in self.trees:
+            self.cpu, self.peak = self.cpu + tree.cpu, max(self.peak, tree.peak)
+            self._rank_ended(self.trees.pop(tree), code, error)
+            return
+        self.helpers.remove(tree)
+        if self.commanding or self.verdict or self.error:
+            self._settle()
+        elif error:
+            self.fail(code, self.chores[0].failure)
+        else:
+            del self.chores[0]
+            self.advance()
+
+    def fail(self, exit_code: int | None, error: str) -> None:
+        """Its own failure. Whatever else of it runs is ended, unless that is already under way."""
+        ending = self.verdict or self.error
+        if not self.error:
+            self.exit_code, self.error = exit_code, error
+        self._settle() if ending and self.commanding else self._wind_up()
+
+    def end(self, outcome: Outcome, reason: str) -> None:
+        self.verdict = self.verdict or (outcome, reason)
+        self.saving = False
+        self._wind_up()
+
+    def out_of_time(self) -> None:
+        self.end(Outcome.FAILED, f"timeout: killed after {format_duration(self.payload.timeout or 0)}")
+
+    def cut(self, outcome: Outcome, reason: str, longest: float = math.inf) -> None:
+        """End it through its checkpoint, if it has one. The outcome is for if it does not save."""
+        checkpoint, endings = self.payload.checkpoint, self.node.endings
+        if not (checkpoint and self.commanding) or (self.error and not self.verdict):
+            self.end(outcome, reason)
+            return
+        self.node.limits.pop(self, None)
+        due = time.monotonic() + min(checkpoint.grace, longest)
+        if self.verdict:
+            for tree in self.trees:
+                endings.shorten(tree, due)
+            return
+        heard = [endings.checkpoint(tree, checkpoint.signal, due) for tree in self.trees]
+        self.saving = any(heard) or not heard
+        self.verdict = outcome, reason + ", and it does not handle its checkpoint's signal" * (not self.saving)
+        self._settle()
+
+    def out_of_grace(self) -> None:
+        if self.saving and self.verdict:
+            outcome, reason = self.verdict
+            self.saving, self.verdict = False, (outcome, f"{reason}, and it was killed when its grace was over")
+
+    def signal(self, number: int) -> None:
+        if self.commanding and (checkpoint := self.payload.checkpoint) and checkpoint.signal == number:
+            self.cut(Outcome.CUT, "cut short: it was sent its checkpoint's signal")
+            return
+        for tree in self.trees:
+            self.node.forest.signal(tree, number)
+
+    def hear(self, order: Fence | End | Feed) -> None:
+        """Only a crew is sent these."""
+
+    def result(self) -> Finished:
+        outcome, error = self.verdict or (Outcome.FAILED if self.error else Outcome.SUCCEEDED, self.error)
+        outcome = Outcome.SAVED if self.saving else outcome
+        given, usage = self.assignment, (time.monotonic() - self.clock, self.cpu, self.peak)
+        who = given.id, given.turn, self.node.seat.rank
+        return Finished(*who, self.started, outcome, *usage, self.exit_code, error, self.resumable)
+
+    def _command(self) -> None:
+        berth, self.clock = self.berths[0], time.monotonic()
+        step = self.step(WHOLE, 0, berth, self.payload.wrapper)
+        tree = self.node.start(self, step, log_files(self.sandbox), self.node.cpus_of(berth))
+        self.trees[tree] = 0
+        self._launched([tree.root])
+
+    def _launched(self, pids: list[int]) -> None:
+        self.commanding = True
         if self.resumable:
             sandbox.mark_saving(self.sandbox, False)
-        self.clock = time.monotonic()
-        cwd = payload.cwd or (self.sandbox if payload.inputs or payload.outputs else self.origin.folder)
-        if isinstance(payload.command, list):
-            return Step(payload.wrapper + payload.command, cwd, ours=False)
-        arguments = ["-c", "--", payload.command]
-        if len(payload.command) > _LONGEST_ARGUMENT:
-            arguments = [f"{self.sandbox}/.gapfit-command"]
-            with open(arguments[0], "w", encoding="utf-8") as file:
-                file.write(payload.command)
-        return Step(payload.wrapper + _BASH + arguments, cwd, ours=not payload.wrapper)
+        if self.payload.timeout:
+            self.node.limits[self] = self.clock + self.payload.timeout - self.assignment.spent
+        self.resumable = self.payload.checkpoint is not None
+        self.announce(pids)
 
-    def environment(self, cwd: str) -> Env:
-        env = self.base.copy()
-        env.setdefault(b"OMP_NUM_THREADS", b"%d" % self.assignment.cores)
-        for name, value in self.payload.env.items():
-            env[name.encode()] = value.encode()
-        env[b"PWD"] = cwd.encode()
-        env[b"GAPFIT_ID"] = b"%d" % self.assignment.id
-        env[b"GAPFIT_ATTEMPT"] = b"%d" % self.assignment.attempt
-        env[b"GAPFIT_SANDBOX"] = self.sandbox.encode()
-        return env
+    def _rank_ended(self, rank: int, code: int, error: str | None) -> None:
+        self.exit_code, self.error = code, error or sandbox.complaint(self._missing_outputs())
+        self._settle()
 
-    def missing_output(self) -> str | None:
+    def _missing_outputs(self) -> list[str]:
         """Checked here, where the files were written: another host may not see them yet."""
-        for output in self.payload.outputs:
-            import glob
+        if not self.payload.outputs:
+            return []
+        import glob
 
-            if not glob.glob(output.name, root_dir=self.sandbox):
-                return f"it did not make its output {output.name!r} in its sandbox"
-        return None
+        return [output.name for output in self.payload.outputs if not glob.glob(output.name, root_dir=self.sandbox)]
 
-    def result(self, rank: int, exit_code: int | None, error: str | None) -> Finished:
-        outcome, error = self.verdict or (Outcome.FAILED if error else Outcome.SUCCEEDED, error)
-        outcome = Outcome.SAVED if self.saving else outcome
-        cpu, peak = self.tree.usage if self.tree else (0.0, 0)
-        usage, given = (time.monotonic() - self.clock, cpu, peak), self.assignment
-        return Finished(given.id, given.turn, rank, self.started, outcome, *usage, exit_code, error, self.resumable)
+    def _wind_up(self) -> None:
+        for tree in (*self.trees, *self.helpers):
+            self.node.endings.terminate(tree)
+        self._settle()
+
+    def _settle(self) -> None:
+        if not (self.trees or self.helpers or self.over):
+            self.over = True
+            self._on_end(self)

@@ -24,9 +24,9 @@ def granted_devices() -> list[Device]:
     return [dict(zip(lists, names, strict=True)) for names in zip(*lists.values(), strict=False)]
 
 
-def visibility(devices: Sequence[Device], like: Device) -> dict[str, str]:
-    """The variables for these devices, which may be none, on a node whose devices are `like` that."""
-    values = {name: ",".join(device[name] for device in devices) for name in like}
+def visibility(devices: Sequence[Device], variables: Sequence[str]) -> dict[str, str]:
+    """The values that show these devices, which may be none."""
+    values = {name: ",".join(device[name] for device in devices) for name in variables}
     if _ROCM in values and os.path.exists("/dev/kfd"):
         # On AMD's GPUs these two count among those that the first variable has left.
         values |= {name: ",".join(map(str, range(len(devices)))) for name in (_CUDA, _HIP) if name in values}

@@ -9,6 +9,7 @@ class Grant(Struct, frozen=True):
     cores: list[int]  # for each worker, in rank order
     end: float | None  # when the allocation ends, in seconds since the epoch
     tied: bool
+    direct: bool
 
 
 def parse_cores(text: str) -> list[int]:

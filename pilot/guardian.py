@@ -36,17 +36,21 @@ def _catch_signals() -> int:
 def _wind_up(manager: ProcessManager, wakeup: int) -> None:
     manager.abandon()
     while (due := manager.step()) < math.inf and not manager.done:
-        if select.select([wakeup], [], [], max(due - time.monotonic(), 0))[0]:
-            os.read(wakeup, 4096)
+        boards = {board.descriptor: board for board in (manager.node.controls, manager.node.outputs) if board}
+        for descriptor in select.select([wakeup, *boards], [], [], max(due - time.monotonic(), 0))[0]:
+            boards[descriptor].serve() if descriptor in boards else os.read(wakeup, 4096)
+        manager.report()  # to nobody
 
 
 def _serve(manager: ProcessManager, channel: Channel, wakeup: int) -> bool:
     """Whether it ended as it was told to."""
     due = next_report = 0.0
+    node = manager.node
     while not channel.closed:
         timeout = min(max(due - time.monotonic(), 0), 3600)
         blocked = [channel.descriptor] if channel.unsent else []
-        readable, writable, _ = select.select([wakeup, channel.descriptor], blocked, [], timeout)
+        boards = {board.descriptor: board for board in (node.controls, node.credit > 0 and node.outputs) if board}
+        readable, writable, _ = select.select([wakeup, channel.descriptor, *boards], blocked, [], timeout)
         if wakeup in readable and os.read(wakeup, 4096).strip(bytes([signal.SIGCHLD])):
             return False
         if writable:
@@ -55,13 +59,15 @@ def _serve(manager: ProcessManager, channel: Channel, wakeup: int) -> bool:
             for message in channel.receive():
                 for order in ORDERS.decode(message):
                     manager.obey(order)
+        for descriptor in boards.keys() & readable:
+            boards[descriptor].serve()
         due = manager.step()
         if manager.done:
             os.set_blocking(channel.descriptor, True)
             channel.send(msgspec.msgpack.encode(manager.report()))
             return True
         if manager.has_news:
-            if manager.starving or time.monotonic() >= next_report:
+            if manager.urgent or time.monotonic() >= next_report:
                 channel.send(msgspec.msgpack.encode(manager.report()))
                 next_report = time.monotonic() + REPORT_INTERVAL
             else:

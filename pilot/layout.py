@@ -1,8 +1,9 @@
 """Which worker gets which of a group's ranks."""
 
+import heapq
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def find_hosts(asked: Sequence[str], hosts: Sequence[str]) -> list[list[int]]:
@@ -46,5 +47,26 @@ def lay_out(choices: Sequence[Sequence[int]], nodes: int, rooms: Sequence[int]) 
         loose -= extra[worker]
     if loose:
         return None
-    rest = iter(sorted(extra.elements()))
-    return [fixed[rank] if rank in fixed else next(rest) for rank in range(len(choices))]
+    return _merge(fixed, extra.elements())
+
+
+def spread(choices: Sequence[Sequence[int]], cores: Sequence[int], running: Sequence[int]) -> list[int]:
+    """The worker of each rank of a group that waits for no room: the least busy ones, for their cores."""
+    counts, fixed = list(running), {}
+    for rank, workers in enumerate(choices):
+        if workers:
+            fixed[rank] = min(workers, key=counts.__getitem__)
+            counts[fixed[rank]] += 1
+    heap, chosen = sorted((count / cores[worker], worker) for worker, count in enumerate(counts)), []
+    for _ in range(len(choices) - len(fixed)):
+        chosen.append(worker := heap[0][1])
+        counts[worker] += 1
+        heapq.heapreplace(heap, (counts[worker] / cores[worker], worker))
+    return _merge(fixed, chosen)
+
+
+def _merge(fixed: dict[int, int], others: Iterable[int]) -> list[int]:
+    workers = sorted(others)
+    for rank, worker in fixed.items():
+        workers.insert(rank, worker)
+    return workers

@@ -9,7 +9,9 @@ import msgspec
 
 from gapfit.pilot.courier import Courier
 from gapfit.pilot.dispatch import Dispatcher
+from gapfit.pilot.grant import Grant
 from gapfit.pilot.records import Beat, Bye, Deadline, Drain, Hello, Report, Stop
+from gapfit.pilot.tether import Tether
 
 IDLE_LIMIT = 30.0  # a live launcher ends an idle pilot at once; this is for when there is none
 _REPORTS = msgspec.msgpack.Decoder(Report)
@@ -20,14 +22,15 @@ def _monotonic(epoch: float) -> float:
 
 
 class Leader:
-    def __init__(self, folder: str, hello: Hello, *, tied: bool) -> None:
+    def __init__(self, folder: str, hello: Hello, grant: Grant) -> None:
         """A `tied` pilot stops when its standard input closes, which is when its starter ends, however it does."""
-        self._courier = Courier(folder, hello)
-        self._tied = tied
+        self._courier = Tether(hello) if grant.direct else Courier(folder, hello)
+        self._tied = grant.tied or grant.direct
         self._busy_at = time.monotonic()
         self._beat_due = math.inf
-        self._dispatcher = Dispatcher(hello.cores, None if hello.deadline is None else _monotonic(hello.deadline))
-        self.descriptors = [self._courier.wakeup, *([0] if tied else [])]
+        deadline = None if hello.deadline is None else _monotonic(hello.deadline)
+        self._dispatcher = Dispatcher(hello.cores, deadline, hello.hosts, list(map(len, hello.gpus)), hello.memory)
+        self.descriptors = [self._courier.wakeup, *([0] if grant.tied else [])]
 
     @property
     def done(self) -> bool:
@@ -60,8 +63,8 @@ class Leader:
         self._courier.check()
         dispatcher.advance(now, hold=self._courier.stalled)
         if dispatcher.events:
-            self._courier.record(dispatcher.events)
-            dispatcher.events = []
+            self._courier.record(dispatcher.events[:])
+            dispatcher.events.clear()
         while dispatcher.orders:
             rank, orders = dispatcher.orders.popitem()
             yield rank, msgspec.msgpack.encode(orders)

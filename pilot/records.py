@@ -144,6 +144,7 @@ class Seat(Record):
     devices: list[dict[str, str]] = []  # each of its GPUs, as each vendor's variable names it
     memory: int = 0
     direct: bool = False  # the pilot serves one caller, and has no workspace
+    variables: list[str] = []  # those that name its node's GPUs, though it may have none of them
 
 
 class Hello(Record):
@@ -220,6 +221,13 @@ class Launched(Record):
     pids: list[int]
 
 
+class Roll(Record):
+    """A rank has called MPI_Init, or has ended without. If both happen in a group, the first would wait for ever."""
+
+    id: int
+    joined: bool
+
+
 class Missing(Record):
     """A worker's ranks of a group are over, and it does not see these outputs."""
 
@@ -238,7 +246,7 @@ class Bye(Record):
     fault: str | None
 
 
-Note = Fence | End | Launched | Missing | Output | Fed
+Note = Fence | End | Launched | Roll | Missing | Output | Fed
 
 
 class Report(Struct, array_like=True):

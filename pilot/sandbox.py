@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+from gapfit.payload.files import LOGS
 from gapfit.pilot.spawn import make_folder
 
 # A guardian that has lost its worker gives checkpoint payloads this long to save. Its pilot may count as ended by
@@ -38,3 +39,13 @@ def busy_for(sandbox: str) -> float:
         return min(max(os.path.getmtime(f"{sandbox}/{_MARK}") + LAST_CHANCE + 1 - time.time(), 0), LAST_CHANCE + 1)
     except OSError:
         return 0.0
+
+
+def complaint(missing: list[str]) -> str | None:
+    return f"it did not make its output {missing[0]!r} in its sandbox" if missing else None
+
+
+def append(sandbox: str, stream: int, data: bytes) -> None:
+    """To its `stdout` or `stderr`. What cannot be written is lost, as it would be if the payload wrote it."""
+    with contextlib.suppress(OSError), open(f"{sandbox}/{LOGS[stream - 1]}", "ab") as file:
+        file.write(data)

@@ -1,10 +1,13 @@
 """Start one process, in the guardian. With a single thread it can lend the child its own directory and CPUs."""
 
+import errno
 import os
 import signal
-from collections.abc import Sequence
+import stat
+from typing import Any, NamedTuple
 
 Env = dict[bytes, bytes]
+Action = tuple[Any, ...]  # one of posix_spawn's file actions
 
 # Ignored signals stay ignored across exec, be it Python or `nohup` that ignored them.
 _DEFAULTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
@@ -12,29 +15,60 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
 
+class Step(NamedTuple):
+    argv: list[str]
+    cwd: str
+    env: Env
+    ours: bool  # the program is gapfit's choice, and is looked for on the pilot's PATH and not on that in `env`
+
+    @property
+    def path(self) -> bytes:
+        return _OWN_PATH if self.ours else self.env.get(b"PATH", _OWN_PATH)
+
+
 def make_folder(path: str) -> None:
     try:
         os.mkdir(path)
-    except FileNotFoundError:
-        os.makedirs(path)
+    except (FileNotFoundError, FileExistsError):  # another worker of its group may be first
+        os.makedirs(path, exist_ok=True)
 
 
-def spawn(argv: Sequence[str], env: Env, cwd: str, logs: str, cpus: set[int], home: set[int], *, ours: bool) -> int:
-    """Run `argv` in a new session, with its output in the folder `logs`, on `cpus` out of the worker's `home`.
-
-    The program is looked for on the PATH in `env`, or on the pilot's if it is one of `ours`.
-    """
-    os.chdir(cwd)
-    if "/" not in argv[0]:
-        os.putenv(b"PATH", _OWN_PATH if ours else env.get(b"PATH", _OWN_PATH))
-    streams = [
-        (os.POSIX_SPAWN_OPEN, 1, f"{logs}/stdout", _APPEND, 0o666),
-        (os.POSIX_SPAWN_OPEN, 2, f"{logs}/stderr", _APPEND, 0o666),
+def log_files(folder: str, suffix: str = "") -> list[Action]:
+    return [
+        (os.POSIX_SPAWN_OPEN, 1, f"{folder}/stdout{suffix}", _APPEND, 0o666),
+        (os.POSIX_SPAWN_OPEN, 2, f"{folder}/stderr{suffix}", _APPEND, 0o666),
     ]
+
+
+def check(step: Step) -> None:
+    """Raise what `spawn` would, as far as that can be known without starting it."""
+    os.chdir(step.cwd)
+    program = step.argv[0]
+    places = [program] if "/" in program else [os.path.join(one, program) for one in os.fsdecode(step.path).split(":")]
+    if not any(os.path.isfile(place) and os.access(place, os.X_OK) for place in places):
+        code = errno.EACCES if program and any(map(os.path.exists, places)) else errno.ENOENT
+        raise OSError(code, os.strerror(code), program)
+
+
+def check_input(path: str) -> None:
+    if stat.S_ISFIFO(os.stat(path).st_mode):  # opening it would hold up the guardian until someone wrote to it
+        raise OSError(errno.EINVAL, "a named pipe cannot be the standard input", path)
+    if not os.access(path, os.R_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+
+def spawn(step: Step, streams: list[Action], cpus: set[int], home: set[int]) -> int:
+    """Run it in a new session, on `cpus` out of the worker's `home`."""
+    argv, cwd, env, _ = step
+    os.chdir(cwd)
     if cpus:
         os.sched_setaffinity(0, cpus)
     try:
-        return os.posix_spawnp(argv[0], list(argv), env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+        if "/" not in argv[0]:
+            os.putenv(b"PATH", step.path)
+        return os.posix_spawnp(argv[0], argv, env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+    except ValueError as error:  # such as a NUL in a word, or `=` in a variable's name
+        raise OSError(errno.EINVAL, str(error), argv[0]) from None
     finally:
         if others := home - cpus:  # step off its CPUs, or we would wait behind it while another stands idle
             os.sched_setaffinity(0, others)

@@ -1,17 +1,21 @@
 """Keep track of whole process trees, whatever their members do to leave them.
 
 Each tree's root starts a session of its own. This process adopts every orphan below it, so an unexpected child is
-the remains of some tree. It is traced by its session, else by the marker in its environment. One that has shed
-both belongs to any of the trees that were alive when it was found, and ends with the last of them.
+the remains of some tree. It is traced by its session, else by the mark that it inherited: a number kept in a resource
+limit that Linux no longer enforces. One that has shed both belongs to any of the trees that were alive when it was
+found, and ends with the last of them.
 """
 
 import contextlib
 import ctypes
 import os
+import re
+import resource
 import signal
 from collections.abc import Callable, Iterable
 
 _PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
 
 
 def adopt_orphans() -> None:
@@ -86,14 +90,15 @@ def kill_all_below() -> None:
 
 
 class Tree:
-    __slots__ = ("marker", "root", "sessions", "status", "usage")
+    __slots__ = ("cpu", "mark", "peak", "root", "sessions", "status")
 
-    def __init__(self, root: int, marker: bytes) -> None:
+    def __init__(self, root: int, mark: int) -> None:
         self.root = root
-        self.marker = marker  # an entry of its environment that no other tree has
+        self.mark = mark
         self.sessions = {root}
         self.status: int | None = None  # set when the root has ended
-        self.usage = (0.0, 0)  # CPU seconds and peak bytes
+        self.cpu = 0.0
+        self.peak = 0  # bytes
 
 
 class Forest:
@@ -104,11 +109,21 @@ class Forest:
         self._trees: dict[int, Tree] = {}
         self._ending: list[Tree] = []
         self._strays: dict[int, set[Tree]] = {}
+        self._mark = os.getpid() << 32  # unlike those of a guardian above this one
+        self._can_mark = resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
         self._children = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
 
-    def add(self, root: int, marker: bytes) -> Tree:
-        tree = self._trees[root] = Tree(root, marker)
+    def plant(self, spawn: Callable[[], int]) -> Tree:
+        self._mark += 1
+        if self._can_mark:
+            resource.setrlimit(_RLIMIT_LOCKS, (self._mark, resource.RLIM_INFINITY))
+        root = spawn()
+        tree = self._trees[root] = Tree(root, self._mark)
         return tree
+
+    def members(self, trees: Iterable[Tree]) -> dict[Tree, list[int]]:
+        self._find_strays()
+        return {tree: _family(self._known_roots(tree)) for tree in trees}
 
     def signal(self, tree: Tree, number: int) -> None:
         tree.sessions |= _signal_below(self._roots(tree), number)
@@ -134,7 +149,8 @@ class Forest:
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
                 if tree := self._trees.pop(pid, None):
-                    tree.status, tree.usage = status, (usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+                    tree.status, tree.cpu = status, usage.ru_utime + usage.ru_stime
+                    tree.peak = max(tree.peak, usage.ru_maxrss * 1024)
                     self._ending.append(tree)
         if not self._ending:
             return []
@@ -154,6 +170,9 @@ class Forest:
 
     def _roots(self, tree: Tree) -> list[int]:
         self._find_strays()
+        return self._known_roots(tree)
+
+    def _known_roots(self, tree: Tree) -> list[int]:
         return [tree.root] * (tree.status is None) + [pid for pid, owners in self._strays.items() if owners == {tree}]
 
     def _find_strays(self) -> None:
@@ -167,5 +186,5 @@ class Forest:
         trees, session = [*self._trees.values(), *self._ending], os.getsid(pid)
         if owners := {tree for tree in trees if session in tree.sessions}:
             return owners
-        environment = _read(f"/proc/{pid}/environ").split(b"\0")
-        return {tree for tree in trees if tree.marker in environment} or set(trees)
+        marks = re.findall(rb"Max file locks +(\d+)", _read(f"/proc/{pid}/limits"))
+        return {tree for tree in trees if b"%d" % tree.mark in marks} or set(trees)

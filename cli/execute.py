@@ -1,0 +1,13 @@
+"""`gapfit exec`: its arguments are mpiexec's, which Typer cannot read."""
+
+import typer
+
+
+def exec_(context: typer.Context) -> None:
+    """Start a process group as mpiexec would: across this allocation, else here.
+
+    gapfit exec [--label] [-n N] [-env NAME VALUE] [-wdir DIR] [-host A,B] PROGRAM [ARGS] [: ...]
+    """
+    from gapfit.launcher.groups.execute import execute
+
+    raise typer.Exit(execute(context.args))

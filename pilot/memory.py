@@ -1,0 +1,68 @@
+"""Watch what each rank takes, with all its descendants, and tell why one was killed."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Collection
+
+from gapfit.payload.states import Outcome
+from gapfit.pilot import cgroup
+from gapfit.pilot.attempt import Attempt, describe_exit
+from gapfit.pilot.trees import Forest, Tree
+
+FASTEST, SLOWEST = 0.2, 5.0  # seconds between looks
+_SHARE = 100  # looking may take one part in this many of a core
+
+
+def _size(pids: list[int], *, exact: bool) -> int:
+    """The exact size counts a shared page once, and takes far longer to find."""
+    import psutil
+
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            total += process.memory_full_info().pss if exact else process.memory_info().rss
+    return total
+
+
+def _outgrown(attempt: Attempt, size: int) -> str:
+    return (
+        f"out of memory: it took {size / 2**20:.0f} MiB, and its `memory` is {attempt.payload.memory / 2**20:.0f} MiB"
+    )
+
+
+class MemoryWatch:
+    def __init__(self, forest: Forest) -> None:
+        self.due = 0.0
+        self._forest = forest
+        self._kills = cgroup.oom_kills()  # those that are accounted for
+
+    def look(self, attempts: Collection[Attempt], now: float) -> None:
+        began = time.process_time()
+        # Most that are younger than one look will be gone before the next.
+        watched = {
+            tree: one for one in attempts if one.payload.memory or one.clock < now - FASTEST for tree in one.trees
+        }
+        for tree, pids in self._forest.members(watched).items():
+            attempt, size = watched[tree], _size(pids, exact=False)
+            limit = attempt.payload.memory
+            if (len(pids) > 1 and size > tree.peak) or 0 < limit < size:
+                size = _size(pids, exact=True)
+            tree.peak = max(tree.peak, size)
+            if 0 < limit < size:
+                self._forest.signal(tree, signal.SIGKILL)  # in a grace it would go on growing
+                attempt.end(Outcome.FAILED, _outgrown(attempt, size))
+        self.due = now + min(max(FASTEST, _SHARE * (time.process_time() - began)), SLOWEST)
+
+    def explain(self, attempt: Attempt, tree: Tree, *, company: bool) -> None:
+        """End it with the right reason, if the kernel killed this rank for lack of memory."""
+        if describe_exit(tree.status or 0)[0] != 128 + signal.SIGKILL or cgroup.oom_kills() <= self._kills:
+            return
+        self._kills += 1
+        if 0 < attempt.payload.memory < tree.peak:
+            attempt.end(Outcome.FAILED, _outgrown(attempt, tree.peak))
+        elif company:
+            attempt.end(Outcome.CROWDED, "cut short: the kernel killed it, as it and its neighbours ran out of memory")
+        else:
+            attempt.end(Outcome.FAILED, "out of memory: the kernel killed it, though it had its node to itself")
