@@ -4,6 +4,7 @@ import base64
 import contextlib
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -12,7 +13,7 @@ from requests import Response
 
 from gapfit.payload import files
 from gapfit.payload.errors import InputError
-from gapfit.stagers import PassingError, StagingError
+from gapfit.stagers import CorruptError, PassingError, StagingError
 from gapfit.stagers.base import CHUNK, Entry, Reading, Stager, Upload
 from gapfit.stagers.credentials import Credentials
 from gapfit.stagers.web import Web, check, explain, plain_url
@@ -36,7 +37,7 @@ def _is_packed(url: str, response: Response) -> bool:
     coding = response.headers.get("Content-Encoding", "").strip().lower()
     if coding in ("", "identity") or ("gzip" in coding and urlsplit(url).path.endswith((".gz", ".tgz"))):
         return False
-    if coding in response.raw.CONTENT_DECODERS:
+    if coding in ("gzip", "x-gzip", "deflate"):
         return True
     if coding in ("br", "zstd", "compress") or "gzip" in coding:
         raise StagingError(f"the server sends it encoded as {coding}, which cannot be undone here")
@@ -57,14 +58,36 @@ def _entry(url: str, response: Response) -> Entry:
     return Entry(size, version, None if packed else _checksum(response), unsettled=unsettled)
 
 
-def _chunks(response: Response, packed: bool) -> Iterator[bytes]:
+def _raw(response: Response) -> Iterator[bytes]:
     try:
-        while chunk := response.raw.read1(CHUNK, decode_content=packed):
+        while chunk := response.raw.read1(CHUNK, decode_content=False):
             yield chunk
     except urllib3.exceptions.HTTPError as error:
         raise explain(error) from None
     if response.raw.length_remaining:
         raise PassingError("the connection was cut")
+
+
+def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Not left to urllib3, which takes a stream that stops short for a whole one."""
+    stream = None
+    for chunk in chunks:
+        while chunk:
+            if stream is None or stream.eof:
+                stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            try:
+                yield stream.decompress(chunk, CHUNK)
+            except zlib.error:
+                raise CorruptError("it does not unpack as its Content-Encoding says") from None
+            chunk = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if stream:
+        yield stream.flush()
+        if not stream.eof:
+            raise PassingError("the connection was cut")
+
+
+def _chunks(url: str, response: Response) -> Iterator[bytes]:
+    return _unpacked(_raw(response)) if _is_packed(url, response) else _raw(response)
 
 
 class Http(Stager):
@@ -88,28 +111,32 @@ class Http(Stager):
             with self._web.ask("GET", url, _DIGEST | {"Range": f"bytes={offset}-"}) as response:
                 span = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", response.headers.get("Content-Range", ""))
                 if response.status_code not in (206, 416):
-                    yield Reading(_entry(url, check(response)), 0, _chunks(response, _is_packed(url, response)))
+                    yield Reading(_entry(url, check(response)), 0, _chunks(url, response))
                     return
                 if span and int(span[1]) == offset and not _is_packed(url, response):
-                    yield Reading(_entry(url, response), offset, _chunks(response, False))
+                    yield Reading(_entry(url, response), offset, _raw(response))
                     return
         with self._web.ask("GET", url, _DIGEST) as response:
             if check(response).status_code not in (200, 203):
                 raise PassingError(f"the server answered {response.status_code} {response.reason}, and not the file")
-            yield Reading(_entry(url, response), 0, _chunks(response, _is_packed(url, response)))
+            yield Reading(_entry(url, response), 0, _chunks(url, response))
 
     def renames(self, url: str) -> bool:
         parts = urlsplit(url)
-        if parts.query:  # it may be signed, for this name alone
+        # A query may sign this name alone. And some servers cut the name that MOVE is given at one of these marks.
+        if parts.query or re.search("[?#;]", unquote(parts.path)):
             return False
-        if parts.scheme.startswith("dav"):
-            return True
-        if parts.netloc not in self._is_dav:
-            with self._web.ask("OPTIONS", url) as response:
-                if response.status_code in (401, 429, 502, 503, 504):
-                    check(response)
-                self._is_dav[parts.netloc] = "DAV" in response.headers or "MOVE" in response.headers.get("Allow", "")
-        return self._is_dav[parts.netloc]
+        if parts.netloc not in self._is_dav and not parts.scheme.startswith("dav"):
+            self._is_dav[parts.netloc] = self._offers_move(url)
+        return parts.scheme.startswith("dav") or self._is_dav[parts.netloc]
+
+    def _offers_move(self, url: str) -> bool:
+        with self._web.ask("OPTIONS", url) as response:
+            if response.status_code in (401, 429, 502, 503, 504):
+                check(response)
+            if response.status_code != 404 or not urlsplit(url).path.strip("/"):
+                return "DAV" in response.headers or "MOVE" in response.headers.get("Allow", "")
+        return self._offers_move(files.parent_and_name(url)[0])
 
     def write(self, url: str, upload: Upload) -> None:
         try:
@@ -168,7 +195,7 @@ def _members(response: Response) -> list[tuple[str, bool]]:
     from defusedxml import ElementTree
 
     try:
-        root = ElementTree.fromstring(b"".join(_chunks(response, True)))
+        root = ElementTree.fromstring(b"".join(_chunks("", response)))
     except (ElementTree.ParseError, ValueError) as error:
         raise StagingError(f"its listing cannot be read: {error}") from None
     return [

@@ -49,8 +49,6 @@ def check(response: requests.Response) -> requests.Response:
 
 def explain(error: BaseException) -> StagingError:
     """By its first cause, since the wrappers around that repeat the address, with any secret in it."""
-    if isinstance(error, urllib3.exceptions.DecodeError):
-        return StagingError("it does not unpack as its Content-Encoding says")
     while cause := error.__cause__ or error.__context__:
         error = cause
     if isinstance(error, ssl.SSLCertVerificationError):
