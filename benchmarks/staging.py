@@ -12,7 +12,6 @@ import http.client
 import json
 import multiprocessing
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -80,7 +79,9 @@ def small(scratch, host, repeats):
     serial, met = time.perf_counter() - began, True
     print(f"{FILES} small files one by one, on one connection, with nothing stored: {serial:.2f} s")
     cases = {
-        "one payload": [{"command": f"[ $(cat small* | wc -c) = {FILES}0000 ]", "inputs": [f"http://{host}/{it}" for it in names]}],
+        "one payload": [
+            {"command": f"[ $(cat small* | wc -c) = {FILES}0000 ]", "inputs": [f"http://{host}/{it}" for it in names]}
+        ],
         f"{FILES} payloads": [{"command": ["test", "-s", it], "inputs": [f"http://{host}/{it}"]} for it in names],
     }
     for case, payloads in cases.items():
@@ -102,7 +103,9 @@ def large(scratch, host, repeats, megabytes, kind):
 
     def curl():
         began = time.perf_counter()
-        subprocess.run(["curl", "-q", "-sSf", "--noproxy", "*", "-o", scratch / "got", f"http://{host}/large"], check=True)
+        subprocess.run(
+            ["curl", "-q", "-sSf", "--noproxy", "*", "-o", scratch / "got", f"http://{host}/large"], check=True
+        )
         subprocess.run([f"{kind}sum", scratch / "got"], check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - began
         (scratch / "got").unlink()
@@ -113,7 +116,9 @@ def large(scratch, host, repeats, megabytes, kind):
     floor, seconds, peak = map(statistics.median, zip(*turns, strict=True))
     least = run(scratch, tenth)[1]
     print(f"{megabytes} MB by curl, then {kind}sum: {floor:.2f} s")
-    print(f"  synced, and copied into a sandbox too: {seconds:.2f} s, {seconds / floor:.2f} times as long (target: 1.3)")
+    print(
+        f"  synced, and copied into a sandbox too: {seconds:.2f} s, {seconds / floor:.2f} times as long (target: 1.3)"
+    )
     print(f"  peak memory: {peak:.0f} MB, and {least:.0f} MB for a tenth of the size")
     return seconds / floor <= 1.3 and peak <= 1.25 * least
 

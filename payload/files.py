@@ -37,6 +37,21 @@ def is_glob(name: str) -> bool:
     return not set(name).isdisjoint("*?[")
 
 
+def matches(folder: str, name: str) -> list[str]:
+    """As a shell's glob. `**/` is any depth of folders, and follows no link, which could lead anywhere."""
+    import glob
+
+    above, deep, rest = f"/{name}".partition("/**/")
+    if not deep:
+        return sorted(glob.glob(name, root_dir=folder))
+    found = set()
+    for top in matches(folder, above[1:]) if above else ["."]:
+        for path, folders, _ in os.walk(f"{folder}/{top}"):
+            folders[:] = [it for it in folders if not it.startswith(".")]
+            found |= {os.path.relpath(f"{path}/{it}", folder) for it in matches(path, rest)}
+    return sorted(found)
+
+
 def scheme_of(url: str) -> str:
     """Empty for a path."""
     found = re.match(r"([a-zA-Z][\w+.-]*)://", url)
@@ -92,7 +107,10 @@ def target_of(output: Output) -> str | None:
     """What it will write, spelt in one way. None if it writes nothing, or only running it can tell."""
     if not output.url or is_glob(output.name):
         return None
-    url = below(output.url, os.path.basename(output.name)) if is_folder(output.url) else output.url
+    return canonical(below(output.url, os.path.basename(output.name)) if is_folder(output.url) else output.url)
+
+
+def canonical(url: str) -> str:
     if url.startswith("/"):
         return url
     from urllib.parse import unquote
@@ -124,10 +142,19 @@ def checksum(text: str) -> str:
     return f"{kind}:{digits}"
 
 
+def _path_of(url: str) -> str:
+    from urllib.parse import unquote
+
+    path = unquote(url[len("file://") :].removeprefix("localhost"))
+    if not path.startswith("/") or "\0" in path:
+        raise InputError(f"{url} names no path on this host: write file:///PATH, or the path alone")
+    return path
+
+
 def location(text: str, folder: str) -> str:
     """A URL, or an absolute path which keeps a final slash. A relative one starts from `folder`."""
     if (scheme := scheme_of(text.strip())) in ("", "file"):
-        path = text.strip()[7:].removeprefix("localhost") if scheme else text
+        path = _path_of(text.strip()) if scheme else text
         return os.path.abspath(os.path.join(folder, os.path.expanduser(path))) + "/" * path.endswith("/")
     url = scheme + text.strip()[len(scheme) :]
     stager_name(url)

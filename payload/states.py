@@ -29,7 +29,7 @@ MOVES: dict[State, set[State]] = {
     State.STAGING_OUT: {State.FINISHED, State.FAILED, State.READY, State.CANCELLED},
     State.FINISHED: {State.READY},
     State.FAILED: {State.READY, State.STAGING_OUT},
-    State.CANCELLED: {State.READY},
+    State.CANCELLED: {State.READY, State.STAGING_OUT},
 }
 
 

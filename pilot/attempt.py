@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gapfit.payload.files import matches
 from gapfit.payload.model import Origin, Part, Payload, sandbox_path
 from gapfit.payload.states import Outcome
 from gapfit.payload.units import format_duration
@@ -229,11 +230,7 @@ class Attempt:
 
     def _missing_outputs(self) -> list[str]:
         """Checked here, where the files were written: another host may not see them yet."""
-        if not self.payload.outputs:
-            return []
-        import glob
-
-        return [output.name for output in self.payload.outputs if not glob.glob(output.name, root_dir=self.sandbox)]
+        return [output.name for output in self.payload.outputs if not matches(self.sandbox, output.name)]
 
     def _wind_up(self) -> None:
         for tree in (*self.trees, *self.helpers):

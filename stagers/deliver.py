@@ -2,14 +2,13 @@
 
 import contextlib
 import errno
-import glob
 import itertools
 import os
 import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gapfit.payload.files import Output, below, is_folder, is_glob, parent_and_name
+from gapfit.payload.files import Output, below, is_folder, is_glob, matches, parent_and_name
 from gapfit.stagers import CorruptError, LostOutputError, MissingError, PassingError, StagingError
 from gapfit.stagers.base import CHUNK, Stager, Upload
 from gapfit.stagers.cache import hashed
@@ -55,11 +54,11 @@ def parcels(sandbox: str, output: Output) -> list[Parcel]:
     """A folder is merged into its target, so nothing that was there is lost but files of the same name."""
     assert output.url
     sandbox, url, found = os.path.realpath(sandbox), output.url, list[Parcel]()
-    if not (matches := glob.glob(output.name, root_dir=sandbox)):
+    if not (names := matches(sandbox, output.name)):
         raise UnseenError("it is not in the sandbox")
     # Below the folder, a match keeps its path from the first part of the name that varies.
     fixed = len(list(itertools.takewhile(lambda part: not is_glob(part), output.name.split("/")[:-1])))
-    for match in sorted(matches):
+    for match in names:
         found += _members(sandbox, match, below(url, "/".join(match.split("/")[fixed:])) if is_folder(url) else url)
     return found
 

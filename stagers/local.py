@@ -58,6 +58,8 @@ class Local(Stager):
         os.makedirs(url, exist_ok=True)
 
     def rename(self, url: str, to: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            _entry(os.stat(to))  # a device or a pipe must not be replaced
         os.replace(url, to)
 
     def remove(self, url: str) -> None:

@@ -123,7 +123,7 @@ def test_connections_are_used_again(client, web):
 def test_a_closed_port_is_a_passing_fault(client):
     with Storage() as gone:
         pass
-    with pytest.raises(PassingError, match="^Connection refused$"):
+    with pytest.raises(PassingError, match=r"^Connection refused$"):
         client.fetch(f"{gone.url}/a?token=hush")
 
 
@@ -154,7 +154,8 @@ def test_a_redirect_carries_no_credential_to_another_host(client, tmp_path, monk
         assert client.fetch(url).read_bytes() == DATA
     assert all(it["Authorization"] == "Bearer token" and it["client"] for it in ours.seen("GET"))
     [there] = other.seen("GET")
-    assert not (there["client"] or {"Authorization", "Cookie"} & set(there))
+    assert not there["client"]
+    assert not {"Authorization", "Cookie"} & set(there)
 
 
 @pytest.fixture
@@ -178,7 +179,8 @@ def test_a_folder_goes_to_webdav_and_comes_back(client, dav, scheme):
     files = {"large": DATA * 40, "deep/er/a b#?%41é": b"odd", "deep/empty": b""}
     client.send({f"r/{name}": body for name, body in files.items()}, "r", f"{scheme}://{host}/new/place/")
     assert tree(root / "new/place/r") == files
-    assert tree(client.fetch(url := f"{scheme}://{host}/new/place/r/")) == files
+    url = f"{scheme}://{host}/new/place/r/"
+    assert tree(client.fetch(url)) == files
     client.send({"x": b"changed"}, "x", f"{url}large")
     assert tree(client.fetch(url)) == files | {"large": b"changed"}
     with pytest.raises(StagingError, match="end the url with /"):

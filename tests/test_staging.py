@@ -1,5 +1,6 @@
 """Inputs and outputs, as local paths."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -41,12 +42,14 @@ def test_files_folders_and_globs_are_delivered(user):
         {"name": "a", "url": "out/new/renamed"},
         {"name": "plots", "url": "out/"},
         {"name": "runs/*/x.dat", "url": "out/all/"},
+        {"name": "runs/**/y", "url": (user.folder / "out/any depth").as_uri() + "/"},
         "stays",
     ]
-    command = "mkdir -p plots runs/{1,2}; echo 1 | tee a plots/p runs/{1,2}/x.dat stays"
+    command = "mkdir -p plots runs/{1,2/3}; echo 1 | tee a plots/p runs/{1,2}/x.dat runs/{.,1,2/3}/y stays"
     user("run", user.payloads({"command": command, "outputs": outputs}))
     delivered = {str(path.relative_to(user.folder / "out")) for path in user.folder.glob("out/**/*") if path.is_file()}
-    assert delivered == {"new/renamed", "plots/older", "plots/p", "all/1/x.dat", "all/2/x.dat"}
+    deep = {f"any depth/{name}" for name in ("y", "1/y", "2/3/y")}
+    assert delivered == deep | {"new/renamed", "plots/older", "plots/p", "all/1/x.dat", "all/2/x.dat"}
     assert user.lines("out/new/renamed") == ["1"]
     assert Path(user.json("show", 1)["sandbox"], "stays").exists()
 
@@ -70,6 +73,13 @@ def test_a_failed_delivery_is_repeated_without_running_the_payload_again(user):
     [row] = user.json("list")
     assert row["attempts"] == 1
     assert (user.folder / "out/r").read_text() == Path(row["sandbox"], "r").read_text()
+
+
+def test_an_output_replaces_no_pipe_or_device(user):
+    os.mkfifo(pipe := user.folder / "pipe")
+    path = user.payloads({"command": "touch r", "outputs": [{"name": "r", "url": "pipe"}]})
+    assert "neither a file nor a folder" in user("run", path, code=1).stderr
+    assert pipe.is_fifo()
 
 
 def test_an_output_that_cannot_be_read_is_made_again(user):

@@ -114,7 +114,7 @@ def test_kill_9_in_mid_transfer_leaves_no_short_file_and_the_next_run_resumes(us
 def small_disk(user):
     (disk := user.folder / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
+        (pytest.fail if os.environ.get("REQUIRE_MOUNT") else pytest.skip)("needs the right to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -245,6 +245,53 @@ def test_two_spellings_of_one_url_are_refused(user):
     urls = "https://Store.invalid:443/a//x%20y", "davs://store.invalid/a/"
     path = user.payloads(*({"command": "true", "outputs": [{"name": "x y", "url": url}]} for url in urls))
     assert "work.jsonl:2: the payload at line 1 also writes" in user("submit", path, code=2).stderr
+
+
+def test_an_address_that_another_campaign_has_yet_to_write_is_refused(user):
+    path = user.payloads({"command": "true", "outputs": [{"name": "r", "url": "out/"}]})
+    user("submit", path, "--name", "first")
+    user("submit", path, "--name", "first")
+    refusal = user("submit", path, "--name", "second", code=2).stderr
+    assert f"payload 1 of the campaign first has yet to write {user.folder}/out/r" in refusal
+    assert user.counts() == {"ready": 1}
+    user("kill", 1)
+    user("submit", path, "--name", "second")
+
+
+def test_globs_that_turn_out_to_meet_replace_nothing(user):
+    payloads = [{"command": f"echo {n} >r.dat", "outputs": [{"name": "*.dat", "url": "out/"}]} for n in (1, 2)]
+    payloads += [
+        {"command": "mkdir a b; touch {a,b}/x", "outputs": [{"name": f"{it}/*", "url": "out/"} for it in "ab"]}
+    ]
+    user("run", user.payloads(*payloads), code=1)
+    *pair, alone = user.json("list")
+    failed, finished = sorted(pair, key=lambda row: row["state"])
+    assert f"payload {finished['id']} also writes {user.folder}/out/r.dat" in failed["error"]
+    assert "would both be written to" in alone["error"]
+    assert {it.name: it.read_text() for it in user.folder.glob("out/*")} == {"r.dat": f"{finished['id']}\n"}
+
+
+@pytest.mark.parametrize("how", ["kill", "kill -9", "another url"])
+def test_a_delivery_that_waits_can_be_ended(user, web, how):
+    def payloads(name):
+        return user.payloads(
+            {"name": "a", "command": "echo 1 >r", "outputs": [{"name": "r", "url": f"{web.url}/{name}"}]}
+        )
+
+    web.script["PUT", "full"] += [status(507)] * 99
+    run = user.background("run", path := payloads("full"))
+    until(lambda: web.seen("PUT"))
+    if how == "another url":
+        user("run", payloads("roomy"))
+    elif how == "kill":
+        user("kill", "a")
+    else:
+        run.kill()
+    run.wait()
+    web.script.clear()
+    user("run", path)
+    assert web.files == {"roomy" if how == "another url" else "full": b"1\n"}
+    assert user.json("list")[0]["attempts"] == 1 + (how == "another url")
 
 
 def test_no_link_leads_an_output_out_of_its_sandbox(user):

@@ -3,7 +3,7 @@
 import msgspec
 
 from gapfit.payload.model import decode_payload
-from gapfit.payload.states import IN_PILOT, UNSTARTED, State
+from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.workspace import moves
 from gapfit.workspace.requests import Changed, Kill, Retry, Signal
 from gapfit.workspace.selection import Match, resolve, tally
@@ -27,7 +27,7 @@ def signal(store: Store, request: Signal) -> Changed:
 
 
 def kill(store: Store, request: Kill) -> Changed:
-    match, counts = _narrow(store, resolve(store, request.selection), {State.READY, *IN_PILOT})
+    match, counts = _narrow(store, resolve(store, request.selection), set(UNFINISHED))
     for page in store.pages(*match.sql()):
         for row in page:
             row.killed = True

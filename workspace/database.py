@@ -40,6 +40,8 @@ CREATE TABLE attempts (
 CREATE TABLE ranks (payload, attempt, hosts, pids, exits, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE pins (payload, copy, PRIMARY KEY (payload, copy)) WITHOUT ROWID;
+CREATE TABLE targets (target, payload, PRIMARY KEY (target, payload)) WITHOUT ROWID;
+CREATE INDEX targets_by_payload ON targets (payload);
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;
 CREATE TABLE outbox (pilot, offset, frame);
 CREATE TABLE replies (request TEXT PRIMARY KEY, time, reply);

@@ -40,12 +40,12 @@ def release(store: Store, row: Row, shape: Shape | None = None) -> None:
 
 def interrupt(store: Store, row: Row) -> None:
     """End what a killed or superseded payload is doing. One that a pilot knows of is released when that answers."""
-    if row.state in (State.READY, State.STAGING_IN):
+    if row.state in (State.READY, State.STAGING_IN, State.STAGING_OUT):
+        row.undelivered = row.state == State.STAGING_OUT and row.killed
         release(store, row)
         return
     store.move(row, row.state)
-    if row.state != State.STAGING_OUT:
-        store.orders.append(Order("kill", row.pilot, row.id))
+    store.orders.append(Order("kill", row.pilot, row.id))
 
 
 def revive(store: Store, row: Row, shape: Shape) -> None:

@@ -14,7 +14,7 @@ from gapfit.payload.environment import current_origin
 from gapfit.payload.model import Payload, decode_payload
 from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.payload.text import STDIN
-from gapfit.workspace import moves
+from gapfit.workspace import moves, targets
 from gapfit.workspace.records import Campaign, Row
 from gapfit.workspace.requests import Submit, Submitted
 from gapfit.workspace.selection import name_key
@@ -35,6 +35,10 @@ def submission(payloads: Iterable[Payload], path: str, name: str | None) -> Subm
         # A pipe has no path. Known by its content, the same list resumes and another one cancels nothing.
         name = "stdin-" + hashlib.sha256(b"".join(batches)).hexdigest()[:8]
     return Submit(name or os.path.realpath(path), name or os.path.basename(path), current_origin(), batches)
+
+
+def _unpack(batch: bytes) -> list[Payload]:
+    return _decode_batch(zlib.decompress(batch))
 
 
 def _campaign(store: Store, request: Submit) -> Campaign:
@@ -84,6 +88,8 @@ class _Merge:
             row = Row(number, State.READY, 0, 0)
             row.shape = self.store.shape_id(moves.adopt(row, payload, self.campaign.id))
             added.append(row)
+            if row.stages_out:
+                targets.declare(self.store, number, payload.outputs)
             specs.append((number, self.campaign.id, key, self.origin, _encode(payload)))
         self.store.add(added, specs)
         self.counts.new += len(added)
@@ -96,6 +102,8 @@ class _Merge:
             if store.shapes[row.shape].removed:
                 store.move(row, row.state, shape=store.shapes[row.shape]._replace(removed=False))
             return False
+        if changed and (old.outputs or new.outputs):
+            targets.declare(store, row.id, new.outputs)
         self.counts.changed += changed
         self.counts.again += not changed
         shape = moves.adopt(row, new, self.campaign.id)
@@ -124,9 +132,10 @@ class _Merge:
 
 
 def submit(store: Store, request: Submit) -> Submitted:
+    targets.refuse_taken(store, _campaign(store, request).id, map(_unpack, request.batches))
     merge = _Merge(store, request)
     for batch in request.batches:
-        merge.take(_decode_batch(zlib.decompress(batch)))
+        merge.take(_unpack(batch))
     if merge.resumes:
         merge.remove_the_rest()
     campaign, counts = merge.campaign, merge.counts

@@ -1,6 +1,7 @@
 """Stage-out, as the store sees it. Each file is a transfer of its own, so one that fails repeats no other."""
 
 import itertools
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -13,13 +14,14 @@ from gapfit.stagers import LostOutputError, StagingError
 from gapfit.stagers.base import Stagers
 from gapfit.stagers.deliver import Parcel, UnseenError, deliver, parcels
 from gapfit.stagers.meter import Meter
-from gapfit.workspace.moves import release
+from gapfit.workspace import targets
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.records import Row
 
 IN_FLIGHT = 256  # payloads, beside those whose transfers wait after a fault
 MOST_DELAYED = 10_000
 UNSEEN_FOR = 30.0  # how long a shared file system may take to show what a compute node wrote
+ROUNDS = 0.5
 
 
 class _Shipment:
@@ -30,6 +32,16 @@ class _Shipment:
         self.listing = True  # nothing is sent until all its outputs are found sound
         self.error: str | None = None
         self.lost = False
+        self.dropped = False  # its payload was killed or changed
+
+    def is_for(self, row: Row) -> bool:
+        return not self.dropped and (row.state, row.turn) == (self.row.state, self.row.turn)
+
+    def take(self, found: list[Parcel]) -> None:
+        for parcel in found:
+            if (other := self.parcels.setdefault(parcel.url, parcel)).path != parcel.path:
+                both = f"its outputs {other.name!r} and {parcel.name!r}"
+                self.error = f"{both} would both be written to {masked(parcel.url)}: give each its own `url`"
 
 
 class Delivery:
@@ -38,12 +50,15 @@ class Delivery:
         self._written = written
         self._shipments: dict[int, _Shipment] = {}
         self._ranks = itertools.count()
+        self._next_round = 0.0
 
     @property
     def pending(self) -> int:
         return sum(len(shipment.transfers) for shipment in self._shipments.values())
 
     def start(self) -> None:
+        if self._shipments and time.monotonic() >= self._next_round:
+            self._drop_unwanted()
         store, known = self._store, len(self._shipments)
         if store.count([State.STAGING_OUT]) <= known:
             return
@@ -56,13 +71,24 @@ class Delivery:
         for row in rows:
             self._begin(row, decode_payload(specs[row.id][1]).outputs)
 
+    def _drop_unwanted(self) -> None:
+        self._next_round = time.monotonic() + ROUNDS
+        for row in self._store.rows_by_id(self._shipments).values():
+            if not (shipment := self._shipments[row.id]).is_for(row):
+                shipment.dropped = True
+                self._cancel(shipment)
+
+    def _cancel(self, shipment: _Shipment) -> None:
+        for transfer in list(shipment.transfers):
+            if not transfer.meter.cancelled:
+                self._lanes.cancel(transfer)
+
     def _begin(self, row: Row, outputs: list[Output]) -> None:
         statement = "SELECT pilot, wall_seconds FROM attempts WHERE payload=? AND number=?"
         pilot, wall = self._store.query(statement, row.id, row.attempt)[0]
         sandbox = self._store.sandbox(pilot, row.id, row.attempt)
         shipment = self._shipments[row.id] = _Shipment(row, wall, next(self._ranks))
-        # A changed payload's outputs are not this attempt's.
-        for output in [] if row.superseded else outputs:
+        for output in outputs:
             if output.url:
                 find = partial(lambda output, _: parcels(sandbox, output), output)
                 self._add(shipment, sandbox, output.name, output.url, find).patience = UNSEEN_FOR
@@ -73,14 +99,13 @@ class Delivery:
         def then(result: object) -> None:
             shipment.transfers.remove(transfer)
             if isinstance(result, list):
-                shipment.parcels |= {parcel.url: parcel for parcel in result}
+                shipment.take(result)
             elif not isinstance(result, StagingError):
                 self._written(url)
             elif shipment.error is None:
                 shipment.error = f"cannot deliver its output {name!r} to {masked(url)}: {result}"
                 shipment.lost = isinstance(result, LostOutputError | UnseenError)
-                for other in list(shipment.transfers):
-                    self._lanes.cancel(other)
+                self._cancel(shipment)
             if not shipment.transfers and self._shipments.get(shipment.row.id) is shipment:
                 self._go_on(shipment)
 
@@ -93,20 +118,21 @@ class Delivery:
         deliver(self._stagers[parcel.url], parcel, self._owner.confirm, meter)
 
     def _go_on(self, shipment: _Shipment) -> None:
-        store, old = self._store, shipment.row
-        if shipment.listing and shipment.parcels and not shipment.error:
+        store = self._store
+        row = store.rows("id=?", shipment.row.id)[0]
+        if shipment.listing and shipment.parcels and shipment.is_for(row) and not shipment.error:
             shipment.listing = False
-            for url, parcel in shipment.parcels.items():
-                self._add(shipment, url, parcel.name, url, partial(self._send, parcel))
-            return
-        del self._shipments[old.id]
+            if taken := targets.claim(store, row, (url for url, it in shipment.parcels.items() if it.path)):
+                shipment.error = f"cannot deliver its outputs: {taken}"
+            else:
+                for url, parcel in shipment.parcels.items():
+                    self._add(shipment, url, parcel.name, url, partial(self._send, parcel))
+                return
+        del self._shipments[row.id]
         store.changes += 1
-        row = store.rows("id=?", old.id)[0]
-        if (row.state, row.turn) != (old.state, old.turn):
+        if not shipment.is_for(row):
             return
-        if row.superseded:
-            release(store, row)
-        elif shipment.error:
+        if shipment.error:
             row.undelivered = not shipment.lost
             results.fail(store, row, shipment.error)
         else:

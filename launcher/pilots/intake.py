@@ -39,7 +39,7 @@ class Intake:
         assert owner.lease
         self._owner, self._store, self._post, self._lanes = owner, owner.store, post, lanes
         where = f"{owner.store.root}/cache", settings.cache_size, owner.lease.number
-        self.supply = Supply(lanes, stagers, partial(Cache, *where, confirm=owner.confirm), settings.transfers // 4)
+        self.supply = Supply(lanes, stagers, partial(Cache, *where, confirm=owner.confirm), lanes.share)
         self.cramped: dict[Need, None] = {}  # the disk has no room for their sandboxes
         self._needs: dict[int, Need] = {}
         self._turns: dict[int, int] = {}  # of those that are staging in

@@ -61,7 +61,7 @@ class Lanes:
         self.running: dict[Transfer, None] = {}
         self._settings, self._warden = settings, warden
         self._pool = Pool(settings.transfers, owner.wakeup)
-        self._share = settings.transfers - settings.transfers // 4  # of one host, so that a silent one stops no other
+        self.share = settings.transfers - settings.transfers // 4  # of one host, so that a silent one stops no other
         self._queues: defaultdict[str, list[tuple[float, int, Transfer]]] = defaultdict(list)
         self._resting: list[tuple[float, int, Transfer]] = []
         self._load: Counter[str] = Counter()
@@ -94,7 +94,7 @@ class Lanes:
             if not (transfer := heapq.heappop(self._resting)[2]).meter.cancelled:
                 self.add(transfer)
         while len(self.running) < self._settings.transfers:
-            hosts = (it for it in self._queues if self._load[it] < self._share and not (it and self._warden.bars))
+            hosts = (it for it in self._queues if self._load[it] < self.share and not (it and self._warden.bars))
             if (host := min(hosts, key=self._load.__getitem__, default=None)) is None:
                 return
             _, ticket, transfer = heapq.heappop(self._queues[host])
