@@ -173,14 +173,15 @@ class Fleet(Service):
         leaving = sum(pilot.state == PilotState.STAGING_OUT for pilot in store.pilots.values())
         demand = snapshot.demand(store, record.reach, gambles=self._gambles)
         store.ledger.submissions = recent = [at for at in store.ledger.submissions if now - 3600 < at <= now]
-        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims
+        may_grow = survey.question.may_grow and not (self.halted or self._ruling.paused)
+        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims, may_grow
         actions, notes, self._claims = plan(Snapshot(now, settings, machine, survey.view, *state))
         said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
         record.notes, record.remarks = said, self._ruling.notes + machine.warnings
         if self._backfills:
             self._sample(survey, survey.view, notes[0].cause if notes else None, now)
         for action in actions:
-            self._carry_out(action, limits, may_grow=survey.question.may_grow)
+            self._carry_out(action, limits, may_grow=may_grow)
 
     @property
     def _gambles(self) -> bool:
@@ -205,7 +206,7 @@ class Fleet(Service):
     def _carry_out(self, action: Action, limits: Limits, *, may_grow: bool) -> None:
         store, settings, paused = self._store, self._settings, self._ruling.paused
         match action:
-            case Prepare(nodes, cores, seconds) if may_grow and not (self.halted or paused):
+            case Prepare(nodes, cores, seconds) if may_grow:
                 pilot = Pilot(system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds)
                 pilot.longest, pilot.backfill = limits.reach(None).seconds, self._backfills
                 pilot.gambles = self._gambles and seconds < limits.longest

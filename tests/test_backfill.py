@@ -137,6 +137,23 @@ def test_the_sites_caps_hold_and_yielding_can_be_turned_off(cluster):
     assert (cluster.field(job, "%T"), cluster.pilots("RUNNING", "%i %l")) == ("PENDING", before)
 
 
+def test_while_the_site_pauses_launchers_no_pilot_makes_way_for_a_larger_one(cluster):
+    user = cluster.user
+    user.env["GAPFIT_SITE"] = str(user.folder / user.write("site.toml", "[launcher]\nmax_pilots = 1"))
+    big = cluster.occupy("--exclusive", "-N", "7")
+    fill(cluster, 1)
+    user("submit", user.commands([gate()] * 7, "more.txt"), "--cores", 4)
+    before = cluster.pilots("RUNNING")
+    user.write("site.toml", "[launcher]\nmax_pilots = 1\npaused = true")
+    until(lambda: "has paused" in user("why").stdout)
+    cluster.other.shell("scancel", big)
+    until(lambda: user.json("report")["idle"].get("paused by the site"))
+    await_polls(cluster)
+    assert cluster.pilots() == before
+    user.write("site.toml", "[launcher]\nmax_pilots = 1")
+    until(lambda: cluster.pilots("RUNNING", "%D") == ["8"])
+
+
 @pytest.mark.parametrize("cluster", ["PrivateData=jobs,reservations"], indirect=True)
 def test_where_jobs_are_hidden_slurm_shapes_short_pilots_and_the_user_is_told(cluster):
     user = cluster.user

@@ -162,6 +162,12 @@ def test_a_small_pilot_makes_way_for_a_large_gap_unless_it_would_lose_more():
     assert not decide([Step(7, 4)], [Demand(4, 1, 0, 1)], pilots=[running(1, 1, 600)], max_pilots=1).actions
 
 
+def test_no_pilot_makes_way_if_that_leaves_no_place():
+    pilots = [running(1, 1, 60), running(1, 1, 60)._replace(id=2)]
+    assert decide([Step(6, 4)], pilots=pilots, max_pilots=2).actions
+    assert not decide([Step(6, 4)], pilots=pilots, max_pilots=1).actions  # as after the site has lowered it
+
+
 def test_many_nodes_are_not_held_for_a_few_stragglers():
     def ends(pilot, demand=(), **settings):
         return [action.reason for action in decide([], list(demand), [pilot], **settings).actions]
