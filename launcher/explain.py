@@ -70,7 +70,9 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
     states, blocked = Counter[State](), Counter[str]()
     for (state, shape), count in counts.items():
         states[state] += count
-        if state == State.READY and (blocker := _blocker(store, store.shapes[shape], reach)):
+        # A lent pilot goes by `time` as it stands, even if a cut has set it.
+        kind = store.shapes[shape]._replace(cut=False) if request.reach else store.shapes[shape]
+        if state == State.READY and (blocker := _blocker(store, kind, reach)):
             blocked[blocker] += count
     reasons = [f"{plural(count, 'payload')} cannot start: {blocker}." for blocker, count in blocked.items()]
     live = [pilot for pilot in store.pilots.values() if pilot.live]

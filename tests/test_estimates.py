@@ -1,3 +1,8 @@
+import sqlite3
+from contextlib import closing
+
+from helpers import gate, until
+
 from gapfit.launcher.planner.estimates import after_cut, estimate, learn
 from gapfit.workspace.records import Shape, Siblings
 
@@ -37,6 +42,27 @@ def test_each_cut_earns_a_longer_gap_up_to_the_longest():
         given.append(round(known.least))
         shape = after_cut(shape, known, known.least, longest=900)
     assert given == [133, 200, 300, 450, 720, 900]
+
+
+def test_an_early_cut_does_not_hide_what_siblings_show_later():
+    untimed, timed = (after_cut(shape, estimate(shape, Siblings()), 2, 43_000) for shape in (UNTIMED, TIMED))
+    assert estimate(untimed, Siblings()) == (3, 3)
+    assert estimate(untimed, siblings([9000])) == (9000, 9000)
+    assert estimate(timed, siblings([9000])) == (1200, 1200)
+
+
+def test_a_payload_whose_pilot_is_ended_asks_for_longer_but_for_no_more_than_can_be_had(user):
+    user.settings(system="local", cores=1)
+    user("submit", user.commands([f"sleep 5; touch long; {gate()}"]))
+    user("launcher", "start")
+    until((user.folder / "long").exists)
+    user("launcher", "stop", "--cancel")
+    (path,) = user.folder.glob(".gapfit/store/*/gapfit.db")
+    with closing(sqlite3.connect(path)) as store:
+        assert store.execute("SELECT time FROM shapes JOIN payloads ON shape = shapes.id").fetchone()[0] >= 8
+    user.settings(system="local", cores=1, max_time="10s")
+    user("launcher", "start")
+    until(lambda: user.json("list")[0]["attempts"] > 1)
 
 
 def test_a_pilot_does_not_start_what_its_siblings_say_would_be_cut(user):

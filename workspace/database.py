@@ -22,7 +22,7 @@ CREATE TABLE campaigns (id INTEGER PRIMARY KEY, body BLOB);
 CREATE TABLE pilots (id INTEGER PRIMARY KEY, done INTEGER, body BLOB);
 CREATE INDEX open_pilots ON pilots (id) WHERE NOT done;
 CREATE TABLE origins (id INTEGER PRIMARY KEY, body BLOB UNIQUE);
-CREATE TABLE shapes (id INTEGER PRIMARY KEY, campaign, priority, cores, time, removed, grace, cut);
+CREATE TABLE shapes (id INTEGER PRIMARY KEY, campaign, priority, cores, time, removed, grace, cut, untimed);
 CREATE TABLE counts (state, pilot, shape, count, PRIMARY KEY (state, pilot, shape)) WITHOUT ROWID;
 CREATE TABLE specs (id INTEGER PRIMARY KEY, campaign, key, origin, spec, UNIQUE (campaign, key));
 CREATE TABLE payloads (

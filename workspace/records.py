@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     removed: bool = False  # no longer in its campaign's file
     grace: float = 0.0  # of its checkpoint; 0: it has none
     cut: bool = False  # `time` was set because it was cut short
+    untimed: bool = False  # it had no `time` before that, so its siblings still count
 
     @property
     def checkpoint(self) -> bool:

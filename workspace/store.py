@@ -133,7 +133,7 @@ class Store:
         if (number := self._shape_ids.get(shape)) is None:
             number = self._shape_ids[shape] = len(self.shapes) + 1
             self.shapes[number] = shape
-            self._sql.execute("INSERT INTO shapes VALUES (?,?,?,?,?,?,?,?)", (number, *shape))
+            self._sql.execute("INSERT INTO shapes VALUES (?,?,?,?,?,?,?,?,?)", (number, *shape))
         return number
 
     def add(self, rows: Sequence[Row], specs: Sequence[tuple[int, int, bytes, int, bytes]]) -> None:

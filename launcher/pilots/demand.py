@@ -19,7 +19,8 @@ def weight(store: Store, shape: Shape) -> float:
     if not campaign.succeeded:
         return 1.0
     # The first to finish are the short ones, so a long wait for the next says more than their mean.
-    usual = shape.time or max(campaign.seconds / campaign.succeeded, time.time() - campaign.succeeded_at - 1)
+    guess = max(campaign.seconds / campaign.succeeded, time.time() - campaign.succeeded_at - 1)
+    usual = max(shape.time, guess) if shape.untimed else shape.time or guess
     return min(max(usual / HORIZON, _LIGHTEST), 1.0)
 
 

@@ -58,15 +58,20 @@ def _expire(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
     wall = max(result.wall, (pilot.deadline or 0) - result.started)  # with its setup and its inputs
     if shape.checkpoint:
         release(store, row)
-    elif pilot.longest and max(wall, shape.time) >= pilot.longest and not pilot.trimmed:
+    elif pilot.longest and max(wall, shape.time) >= pilot.longest and not (pilot.trimmed or pilot.gambles):
         ran = format_duration(wall)
         fail(store, row, f"outlasts the longest pilot allowed: it ran for {ran}. Raise `max_time`, or split the work")
     else:
         release(store, row, after_cut(shape, expected(store, shape), wall, pilot.longest or math.inf))
 
 
+def _was_ended(pilot: Pilot) -> bool:
+    """By its launcher, or for another job."""
+    return pilot.given_back or (pilot.cancelled is not None and pilot.campaign is None)
+
+
 def _give_way(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
-    """Its nodes were wanted. That says something about the payload only if it had outlived its estimate."""
+    """Its pilot was ended early. That says something about the payload only if it had outlived its estimate."""
     shape = store.shapes[row.shape]
     known = expected(store, shape)
     outlived = wall > known.time and not shape.checkpoint
@@ -84,7 +89,7 @@ def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
             store.move(row, State.STAGING_OUT)
         else:
             finish(store, row, result.wall)
-    elif result.outcome == Outcome.CUT and pilot.given_back and not (row.killed or row.superseded):
+    elif result.outcome == Outcome.CUT and _was_ended(pilot) and not (row.killed or row.superseded):
         _give_way(store, pilot, row, result.wall)
     elif row.killed or row.superseded or result.outcome in (Outcome.CUT, Outcome.SAVED, Outcome.KILLED):
         release(store, row)

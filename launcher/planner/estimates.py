@@ -38,13 +38,17 @@ def estimate(shape: Shape, siblings: Siblings, longest: float = math.inf) -> Est
         # than its grace, so one that has saved for a deadline is not started again before it.
         stretch = min(shape.grace, shape.time or math.inf, (longest - shape.grace) / 2)
         return Estimate(time := shape.grace + max(stretch, _SHORTEST_STRETCH), time)
+    if shape.cut:
+        time = max(min(max(shape.time, siblings.usual * shape.untimed), longest), 0.0)
+        return Estimate(time, time)
     time = shape.time or max(min(siblings.usual, longest), 0.0)
-    return Estimate(time, time if shape.cut else time * siblings.quick)
+    return Estimate(time, time * siblings.quick)
 
 
 def after_cut(shape: Shape, known: Estimate, wall: float, longest: float) -> Shape:
     """It is never again given as little as it has just had, so it cannot starve."""
-    return shape._replace(time=min(coarse(max(known.time, wall * LONGER)), longest), cut=True)
+    time = min(coarse(max(known.time, wall * LONGER)), longest)
+    return shape._replace(time=time, cut=True, untimed=shape.untimed or not shape.time)
 
 
 def favoured(age: float) -> float:
