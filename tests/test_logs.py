@@ -92,8 +92,9 @@ def test_the_swf_header_supplies_what_is_not_given(read, without, given, nodes, 
         SACCT.replace("|", ","),
         SACCT.replace("\n103", f"\n{SACCT.split()[0]}\n103"),
         FIXED,
+        "".join(f'"{line}"\n' for line in SACCT.replace("|", '"|"').splitlines()),
     ],
-    ids=["parsable2", "parsable", "delimiter", "joined", "fixed"],
+    ids=["parsable2", "parsable", "delimiter", "joined", "fixed", "quoted"],
 )
 def test_sacct_in_each_layout(read, content):
     log = read(content, 2000)
@@ -126,6 +127,8 @@ def test_sacct_with_other_columns_and_epoch_times(read):
         (SACCT, None, "give --nodes"),
         ("JobID|State|Elapsed\n", 4, "log:1: there is no column for Submit, Timelimit, NNodes: .*`sacct --allusers"),
         (SACCT.replace("2024-03-01T00:10:00", "Ystday 00:10"), 4, "log:2: .*SLURM_TIME_FORMAT"),
+        (SACCT.replace("1.50K", "1.536"), 4, "log:2: cannot read '1.536' in the column nnodes: save"),
+        ("JobID|Submit|Elapsed|Timelimit|NNodes\n7.0|1700000000|05:00|10:00|1\n", 4, "only job steps"),
         (SACCT + "105|2024-03", 4, "log:7: 2 columns under a header of 6"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

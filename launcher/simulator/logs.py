@@ -35,7 +35,7 @@ class Log(NamedTuple):
 def _lines(path: str) -> Iterator[tuple[int, str]]:
     """Those that are not blank. Only comments and job names can hold more than ASCII, so stray bytes do no harm."""
     try:
-        opener = gzip.open if path.endswith(".gz") else open
+        opener = gzip.open if path.lower().endswith(".gz") else open
         with opener("/dev/stdin" if path == STDIN else path, "rt", encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:

@@ -46,8 +46,8 @@ def _clock(text: str) -> float:
 
 
 def _count(text: str) -> float:
-    """Some versions print 1536 as 1.50K."""
-    if not (found := re.fullmatch(r"(\d{1,10}(?:\.\d+)?)(K?)", text)):
+    """Some versions print 1536 as 1.50K. A spreadsheet's 1.536 is refused, and its 1536.0 is not."""
+    if not (found := re.fullmatch(r"(\d{1,10}(?:\.\d+(?=K)|\.0)?)(K?)", text)):
         raise ValueError(text)
     return float(found[1]) * (1024 if found[2] else 1)
 
@@ -72,7 +72,8 @@ def _job(row: dict[str, str], name: str) -> LoggedJob:
                 if (value := _READERS[column](row[column])) is not None:
                     return value
             except (ValueError, OverflowError):
-                cure = f"unset SLURM_TIME_FORMAT, and save the output of `{COMMAND}`"
+                cure = "unset SLURM_TIME_FORMAT, and " * (_READERS[column] is _moment)
+                cure += f"save the output of `{COMMAND}` as it is"
                 raise InputError(f"cannot read {row[column][:40]!r} in the column {column}: {cure}") from None
         return None
 
@@ -92,7 +93,7 @@ def _splitter(header: str, rule: str) -> Callable[[str], list[str]]:
     found = re.search(r'[^\w" ]', header.rstrip())
     if not found:
         return str.split
-    if found[0] == "|":  # sacct quotes nothing
+    if found[0] == "|" and '"' not in header:  # sacct quotes nothing
         return lambda line: line.split("|")
     return lambda line: next(csv.reader([line], delimiter=found[0], skipinitialspace=True))
 
@@ -105,7 +106,7 @@ def parse(path: str, lines: Iterator[tuple[int, str]]) -> list[LoggedJob]:
     missing = [need for need, ways in _NEEDS.items() if not any(set(way.split()) <= set(names) for way in ways)]
     if missing:
         raise at(path, number, f"there is no column for {', '.join(missing)}: save the output of `{COMMAND}`")
-    jobs = []
+    jobs, steps = [], 0
     for number, line in chain([second], lines):
         if line == header or not line.strip("-|,; \t\n"):  # the output of several commands may have been joined
             continue
@@ -118,9 +119,12 @@ def parse(path: str, lines: Iterator[tuple[int, str]]) -> list[LoggedJob]:
         name = row.get("jobid") or row.get("jobidraw", "")
         # A narrow column can cut off the suffix that marks a step, but a step also has no limit.
         if "." in name or (name.endswith("+") and not any(map(row.get, _NEEDS["Timelimit"]))):
+            steps += 1
             continue
         try:
             jobs.append(_job(row, name))
         except InputError as error:
             raise at(path, number, error) from None
+    if steps and not jobs:
+        raise InputError(f"{path} has only job steps, whose JobID has a point: save the output of `{COMMAND}` as it is")
     return jobs
