@@ -9,7 +9,7 @@ import time
 
 from gapfit.launcher.batch.base import BatchError, NoCommandError
 from gapfit.launcher.batch.systems import open_batch
-from gapfit.launcher.session import Session, interruptions
+from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError
 from gapfit.payload.states import UNFINISHED
@@ -96,11 +96,11 @@ def start_detached(session: Session, settings: Settings, *, until_done: bool) ->
 def stop(session: Session, request: Halt, *, wait: bool) -> Holder | None:
     """Returns the launcher that was told, if there was one."""
     holder = session.call(request)
+    patience = time.monotonic() + _STOP_LIMIT + (saving_time(session) if request.cancel else 0)
     if holder is None and request.cancel:
         pilots = session.call(Status()).pilots
         if pilots[PilotState.QUEUED] + pilots[PilotState.RUNNING]:  # stand in for it, with its settings
             serve(session, halt=request)
-    patience = time.monotonic() + _STOP_LIMIT
     while holder and wait and session.call(StepAside(Role.COMMAND)) == holder:
         if time.monotonic() > patience and not request.drain:
             raise GapfitError(f"the launcher ({holder.process}) is still trying to stop: see `gapfit status`")

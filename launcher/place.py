@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gapfit.launcher.batch import systems
 from gapfit.launcher.batch.local import own_cores
 from gapfit.launcher.pilots import launch
+from gapfit.launcher.session import saving_time
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import InputError
 from gapfit.pilot.spool import JOURNAL
@@ -21,6 +22,7 @@ from gapfit.workspace.records import Pilot, Reach
 from gapfit.workspace.requests import Lend, Recollect
 
 BOOT_LIMIT = 120.0  # mpiexec waits for ever for a node that cannot reach it
+_STOP_LIMIT = 10.0  # beyond the grace of its checkpoints
 _MARGIN = 8.0  # of an allocation's time, for its pilot to start and to end
 
 
@@ -103,7 +105,7 @@ class LentPilot:
 
     def stop(self) -> None:
         self._release()
-        self._workspace.serve(10, until=self.has_ended)
+        self._workspace.serve(_STOP_LIMIT + saving_time(self._workspace, self._number), until=self.has_ended)
         if not self.has_ended():
             os.killpg(self._process.pid, signal.SIGKILL)
         self.collect(blame=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gapfit.launcher.explain import GIVE_UP_AFTER
 from gapfit.launcher.place import LentPilot, Place
-from gapfit.launcher.session import Session, interruptions
+from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings
 from gapfit.payload.states import ACTIVE, UNFINISHED, State
 from gapfit.workspace.lease import Role
@@ -94,4 +94,4 @@ class Run:
             fleet.retire()
         else:
             return
-        session.serve(_WIND_DOWN, until=fleet.is_finished)
+        session.serve(_WIND_DOWN + saving_time(session), until=fleet.is_finished)

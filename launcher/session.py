@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,11 @@ from gapfit.launcher.explain import why
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.report.real import account
 from gapfit.launcher.settings import Settings
+from gapfit.payload.units import format_duration
 from gapfit.workspace.client import Workspace
 from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
-from gapfit.workspace.requests import Account, Why
+from gapfit.workspace.requests import Account, LongestGrace, Why
 
 if TYPE_CHECKING:
     from gapfit.launcher.fleet import Fleet
@@ -47,6 +49,13 @@ class Session(Workspace):
             settings = self.settings or (msgspec.json.decode(last.settings, type=Settings) if last else Settings())
             self._fleet = Fleet(owner, pilots, settings, open_batch(settings, tied=role == Role.BATCH_RUN))
             owner.services.insert(0, self._fleet)
+
+
+def saving_time(workspace: Workspace, pilot: int | None = None) -> float:
+    """How much longer to wait for pilots that were told to stop. The user is told, since it can be hours."""
+    if grace := workspace.call(LongestGrace(pilot)):
+        print(f"Waiting up to {format_duration(grace)} for checkpoints to be saved.", file=sys.stderr)
+    return grace
 
 
 @contextlib.contextmanager

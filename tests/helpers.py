@@ -57,9 +57,14 @@ class User:
     def __call__(self, *arguments, **options):
         return self.shell("gapfit", *arguments, **options)
 
-    def background(self, *arguments):
+    def patched(self, code, *arguments):
+        """gapfit in the background, after Python code that shortens its waits."""
+        main = f"{code}; import runpy; runpy.run_module('gapfit', run_name='__main__')"
+        return self.background(*arguments, program=["python", "-c", main])
+
+    def background(self, *arguments, program=("gapfit",)):
         with open(self.folder / f"background{len(self._children)}.log", "w") as log:
-            command = [*self.prefix, "gapfit", *map(str, arguments)]
+            command = [*self.prefix, *program, *map(str, arguments)]
             child = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=log, stderr=log)
         child.output = Path(log.name).read_text
         self._children.append(child)

@@ -184,3 +184,28 @@ def test_its_own_signal_from_the_user_is_a_checkpoint_and_its_timeout_counts_all
     assert (saved["outcome"], saved["exit_code"], failed["error"]) == ("saved", 0, "timeout: killed after 8s")
     assert saved["sandbox"] == failed["sandbox"]
     assert failed["wall_seconds"] < 8
+
+
+@pytest.mark.parametrize("way", ["stop --cancel", "run", "run --slots 1"])
+def test_a_stop_waits_for_the_whole_grace(user, way):
+    def impatient(*arguments):
+        """gapfit, with no patience but the grace."""
+        limits = "from gapfit.launcher import daemon, place, run; daemon._STOP_LIMIT = place._STOP_LIMIT = 0"
+        return user.patched(f"{limits}; run._WIND_DOWN = 0", *arguments)
+
+    command = f"trap 'echo >> starts; {gate()}; exit' USR1; echo >> starts; {gate('never')}"
+    payload = {"command": command, "checkpoint": {"grace": "1h"}}
+    if way == "stop --cancel":
+        start(user, payload)
+        stopper = impatient("launcher", *way.split())
+    else:
+        user.settings(system="local", cores=1)
+        stopper = impatient(*way.split(), user.payloads(payload))
+        starts(user, 1)
+        stopper.send_signal(signal.SIGINT)
+    starts(user, 2)
+    until(lambda: "up to 1h for checkpoints" in stopper.output())
+    assert (user.counts(), stopper.poll()) == ({"running": 1}, None)
+    user.write("go", "")
+    assert stopper.wait() == (0 if way == "stop --cancel" else 130)
+    assert outcomes(user) == ["saved"]

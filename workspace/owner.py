@@ -62,6 +62,7 @@ class Owner:
             requests.Status: partial(queries.status, store, owner=self.holder),
             requests.Count: partial(queries.count, store),
             requests.CountDying: lambda _: queries.count_dying(store),
+            requests.LongestGrace: lambda request: queries.longest_grace(store, request.pilot),
             requests.List: partial(queries.list_payloads, store),
             requests.Show: partial(queries.show, store),
             requests.StepAside: self._step_aside,

@@ -63,6 +63,11 @@ def count_dying(store: Store) -> int:
     return len(store.query(f"SELECT 1 FROM payloads WHERE state {AMONG} AND killed", listing(IN_PILOT)))
 
 
+def longest_grace(store: Store, pilot: int | None) -> float:
+    held = (shape for state in IN_PILOT for holder, shape in store.counts[state] if pilot in (None, holder))
+    return max((store.shapes[shape].grace for shape in held), default=0.0)
+
+
 def list_payloads(store: Store, request: List) -> list[Listed]:
     condition, *parameters = resolve(store, request.selection).sql()
     rows = store.rows(f"id>? AND {condition} ORDER BY id LIMIT ?", request.after, *parameters, request.limit)

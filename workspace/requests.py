@@ -109,6 +109,13 @@ class CountDying(Request[int]):
     reply, changes = int, False
 
 
+class LongestGrace(Request[float]):
+    """How long checkpoints may hold up the end of a pilot, or of any."""
+
+    reply, changes = float, False
+    pilot: int | None = None
+
+
 class Listed(Struct):
     id: int
     name: str | None
@@ -203,6 +210,7 @@ AnyRequest = (
     | Status
     | Count
     | CountDying
+    | LongestGrace
     | List
     | Show
     | Why

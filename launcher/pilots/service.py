@@ -9,12 +9,13 @@ from gapfit.launcher.pilots import grant, launch, results
 from gapfit.launcher.pilots.feeder import Feeder, has_work
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.pilots.staging import CACHE, Staging
-from gapfit.payload.states import IN_PILOT, State
+from gapfit.payload.states import State
 from gapfit.pilot import records, spool
 from gapfit.workspace.lease import Role
 from gapfit.workspace.moves import clear_failures, release
 from gapfit.workspace.owner import Owner, Service
 from gapfit.workspace.process import Process
+from gapfit.workspace.queries import longest_grace
 from gapfit.workspace.records import Pilot, PilotState
 from gapfit.workspace.requests import Halt, Lend, Recollect
 from gapfit.workspace.selection import find_campaign
@@ -98,8 +99,7 @@ class Pilots(Service):
         pilot.given_back |= given_back
         if pilot.cancelled is None:
             pilot.cancelled, pilot.note = now, reason
-        held = (number for state in IN_PILOT for at, number in store.counts[state] if at == pilot.id)
-        longest = max((store.shapes[number].grace for number in held), default=0.0)
+        longest = longest_grace(store, pilot.id)
         grace = longest if grace is None else min(grace, longest)
         if pilot.state == PilotState.PREPARING:
             self.end(pilot, reason)
