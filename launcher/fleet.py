@@ -100,6 +100,8 @@ class Fleet(Service):
         elif not (self._jobs.pool.pending or self._jobs.has_work):
             self._consider_survey()
         self._jobs.cancel_due()
+        if self._surveys.errors:
+            self._sampler.look_away(time.time(), "the scheduler did not answer")
         # A launcher that cannot see the queue can give nothing back either.
         if time.monotonic() >= self._beaten_at + BEAT and not self._surveys.errors:
             self._beaten_at = time.monotonic()
@@ -179,7 +181,9 @@ class Fleet(Service):
         said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
         record.notes, record.remarks = said, self._ruling.notes + machine.warnings
         if self._backfills:
-            self._sample(survey, survey.view, notes[0].cause if notes else None, now)
+            growing = any(isinstance(action, Prepare) for action in actions)
+            cause = notes[0].cause if notes else snapshot.idle_cause(store, record.reach, growing=growing)
+            self._sample(survey, survey.view, cause, now)
         for action in actions:
             self._carry_out(action, limits, may_grow=may_grow)
 
@@ -188,16 +192,13 @@ class Fleet(Service):
         """A try that is likely to be cut short costs nothing only where node-hours are not counted."""
         return self._backfills and self._settings.budget_node_hours is None
 
-    def _sample(self, survey: Survey, view: View, cause: str | None, now: float) -> None:
+    def _sample(self, survey: Survey, view: View, cause: str, now: float) -> None:
         own = snapshot.own_pilots(self._store)
         self._record.surveyed, self._record.gaps = now, staircase(view.steps, now)
         if self._ruling.paused or self.halted or self._record.failures:
             cause = (
                 "paused by the site" if self._ruling.paused else "draining" if self.halted else "pilots were failing"
             )
-        elif cause is None:
-            waiting = snapshot.demand(self._store, self._record.reach)
-            cause = "a pilot was about to start" if waiting else "no payload was waiting"
         idle = sum(step.nodes for step in view.steps)
         ours = sum(pilot.nodes for pilot in own if pilot.state == PilotState.RUNNING)
         others = max(sum(size.nodes for size in survey.machine.sizes) - idle - ours, 0)

@@ -3,6 +3,8 @@
 import time
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from gapfit.launcher.pilots.demand import expected, open_to_batch, time_left, weight
 from gapfit.launcher.planner.estimates import estimate
 from gapfit.launcher.planner.limits import obstacle
@@ -52,6 +54,20 @@ def demand(store: Store, reach: Reach | None, *, gambles: bool = False) -> list[
             stake = 0.0 if shape.checkpoint else time
             kinds.append(Demand(counts[number], shape.cores, least if gambles else time, weight(store, shape), stake))
     return kinds
+
+
+def idle_cause(store: Store, reach: Reach, *, growing: bool) -> str:
+    """Why nodes are idle when the planner found nothing in its way."""
+    if growing or any(pilot.state != PilotState.RUNNING for pilot in own_pilots(store)):
+        return "a pilot was about to start"
+    if demand(store, reach):
+        return "the running pilots were enough"
+    if demand(store, replace(reach, affordable=None)):
+        return "the budget"
+    if demand(store, None):
+        return "no pilot could hold the payloads"
+    waiting = (store.shapes[number].campaign for _, number in store.counts[State.READY])
+    return "a campaign was paused" if any(store.campaigns[it].paused for it in waiting) else "no payload was waiting"
 
 
 def is_staged(store: Store, pilot: Pilot) -> bool:

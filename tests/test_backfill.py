@@ -201,3 +201,49 @@ def test_a_checkpoint_payload_saves_before_its_node_is_given_back_and_resumes(cl
     until(lambda: run.poll() is not None)
     (row,) = user.json("list")
     assert (run.returncode, row["attempts"], user.stdout(row)) == (0, 2, "saved\n")
+
+
+def test_a_straggler_moves_to_a_narrow_pilot_and_the_report_says_why_nodes_are_idle(cluster):
+    user = cluster.user
+
+    def await_cause(cause):
+        until(lambda: cause in user.json("report")["idle"])
+
+    cluster.configure(max_pilots=1, max_submissions=2)
+    user("submit", user.commands([gate("never"), *[gate()] * 7]), "--cores", 4, "--time", "2h")
+    user("launcher", "start")
+    user.await_count("running", 8)
+    user.write("go", "")
+    until(lambda: cluster.pilots("all", "%D %T") == ["8 COMPLETED", "1 RUNNING"])
+    until(lambda: user.json("list")[0]["attempts"] == 2)
+    await_cause("no payload was waiting")
+    user("submit", user.commands(["true"], "wide.txt"), "--cores", 5)
+    await_cause("no pilot could hold the payloads")
+
+    user("launcher", "stop")
+    cluster.configure(max_submissions=2)
+    user("submit", user.commands(["true"], "more.txt"))
+    user("launcher", "start")
+    await_cause("at max_submissions")
+    assert "2 jobs submitted in the last hour" in user("why").stdout
+    assert len(cluster.pilots("all")) == 2
+
+    cluster.wrap("sinfo", "exit 1")
+    until(lambda: user.json("status")["launcher"]["error"])
+    assert user.json("report")["node_hours"]["offered"] == user.json("report")["node_hours"]["offered"]
+
+
+def test_an_adopted_pilot_hears_the_new_launcher_and_drains_when_that_dies(cluster):
+    user, limit = cluster.user, 5
+    cluster.configure()
+    user("submit", user.payloads({"command": f"trap exit USR1; {gate()}", "checkpoint": True}))
+    user("launcher", "start")
+    user.await_count("running", 1)
+    user("launcher", "stop")
+    hurry = f"from gapfit.launcher import fleet; fleet.BEAT, fleet.ORPHANED_AFTER = 0.2, {limit}"
+    launcher = user.patched(hurry, "launcher", "start", "--foreground")
+    await_polls(cluster, limit + 3)
+    assert cluster.pilots("all", "%T") == ["RUNNING"]
+    launcher.kill()
+    until(lambda: not cluster.pilots())
+    assert [attempt["outcome"] for attempt in user.json("show", 1)["history"]] == ["saved"]

@@ -84,6 +84,8 @@ def test_a_pilot_that_is_staging_out_does_not_hold_up_the_next():
 
 def test_nodes_too_few_for_a_pilot_join_the_next_step():
     assert shapes(decide(min_nodes=3)) == [(3, 540)]
+    (note,) = decide(demand=[Demand(9, 1, 1800, 1)], min_nodes=2).notes
+    assert note.cause == "fewer than min_nodes"  # the endless gap would hold them, but has one node
 
 
 def test_a_staged_pilot_shrinks_with_its_gap_or_is_dropped():

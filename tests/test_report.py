@@ -49,7 +49,8 @@ def plant(user, pilots=(), payloads=(), samples=(), surveyed=None):
             for turn, (holder, start, hours, outcome) in enumerate(attempts, 1):
                 store.note_sandbox(row)
                 row.attempt, row.resume_in = turn, "sandbox" if outcome == Outcome.SAVED else None
-                store.record(Attempt(number, turn, holder, "n1", 0, T0 + start * HOUR, outcome, hours and hours * HOUR))
+                times = T0 + start * HOUR, outcome, hours and hours * HOUR
+                store.record(Attempt(number, turn, holder, "n1", 0, *times, cores=cores))
             store.add([row], [])
         for hours, *rest in samples:
             store.query("INSERT INTO samples VALUES (?,?,?,?,?)", T0 + hours * HOUR, *rest)
@@ -79,6 +80,8 @@ def test_a_local_run_is_one_node_and_payloads_count_by_their_share_of_it(user):
     assert seconds["charged"] == pytest.approx(seconds["harvested"] + seconds["failed"] + seconds["idle"], abs=0.002)
     assert (seconds["offered"], seconds["running"], seconds["cut_short"], report["pilots"]) == (None, 0, 0, 1)
     assert {tuple(step) for step in report["timeline"]} == {(0, 1, 0)}
+    user("retry", "bad", "--cores", 2)
+    assert user.json("report")["waste"] == report["waste"]
 
 
 def test_running_work_is_no_waste_until_it_is_cut_short(user):

@@ -32,7 +32,7 @@ CREATE TABLE payloads (
 CREATE INDEX payloads_by_state ON payloads (state, pilot, shape);
 CREATE TABLE attempts (
     payload, number, pilot, host, rank, started, outcome, wall_seconds, cpu_seconds, peak_memory_bytes,
-    exit_code, error, PRIMARY KEY (payload, number)
+    exit_code, error, cores, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
 CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;

@@ -77,6 +77,7 @@ class Attempt(Struct, gc=False):
     peak_memory_bytes: int | None = None
     exit_code: int | None = None
     error: str | None = None
+    cores: int = 1  # that its payload asked for at the time
 
 
 class Siblings(Struct):

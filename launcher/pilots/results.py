@@ -117,11 +117,12 @@ def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned
                 _keep_sandbox(store, row)
             pilot.worked = True
             where = row.id, row.attempt, pilot.id, pilot.hosts[event.rank], event.rank
+            cores = store.shapes[row.shape].cores
             if isinstance(event, Started):
-                store.record(Attempt(*where, event.time))
+                store.record(Attempt(*where, event.time, cores=cores))
             else:
                 usage = round(event.wall, 6), round(event.cpu, 6), event.peak
-                store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, event.error))
+                store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, event.error, cores))
                 _judge(store, pilot, row, event)
 
 

@@ -156,6 +156,9 @@ def _why_not(draft: Draft) -> Note:
         return Note("shorter than min_time", f"the longest free gap allows a pilot of {gap}, and `min_time` is {least}")
     if sum(step.nodes for step in free) < limits.min_nodes:
         return Note("fewer than min_nodes", f"fewer nodes are free than `min_nodes`, which is {limits.min_nodes}")
+    if limits.min_nodes > 1 and any(draft.backlog.first(it.cores, usable(draft.window(it))) for it in free):
+        text = f"fewer nodes are free for long enough than `min_nodes`, which is {limits.min_nodes}"
+        return Note("fewer than min_nodes", text)
     gives = format_duration(usable(longest))
     return Note("too short for the payloads", f"what waits fits no free gap: the longest gives payloads {gives}")
 

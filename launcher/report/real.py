@@ -48,7 +48,6 @@ FROM (
     FROM attempts
     CROSS JOIN shares ON shares.pilot = attempts.pilot
     CROSS JOIN payloads ON payloads.id = attempts.payload
-    CROSS JOIN shapes ON shapes.id = payloads.shape
     LIMIT -1  -- keeps SQLite from working out `used` and `fate` anew for each sum
 )
 """
