@@ -96,7 +96,8 @@ def start_detached(session: Session, settings: Settings, *, until_done: bool) ->
 def stop(session: Session, request: Halt, *, wait: bool) -> Holder | None:
     """Returns the launcher that was told, if there was one."""
     holder = session.call(request)
-    patience = time.monotonic() + _STOP_LIMIT + (saving_time(session) if request.cancel else 0)
+    grace = saving_time(session) if request.cancel else 0
+    patience = time.monotonic() + _STOP_LIMIT + grace
     if holder is None and request.cancel:
         pilots = session.call(Status()).pilots
         if pilots[PilotState.QUEUED] + pilots[PilotState.RUNNING]:  # stand in for it, with its settings
@@ -104,5 +105,5 @@ def stop(session: Session, request: Halt, *, wait: bool) -> Holder | None:
     while holder and wait and session.call(StepAside(Role.COMMAND)) == holder:
         if time.monotonic() > patience and not request.drain:
             raise GapfitError(f"the launcher ({holder.process}) is still trying to stop: see `gapfit status`")
-        time.sleep(0.5 if request.drain else 0.05)
+        time.sleep(0.5 if request.drain or grace else 0.05)
     return holder

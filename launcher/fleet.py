@@ -132,9 +132,9 @@ class Fleet(Service):
 
     def _consider_survey(self) -> None:
         store, record, surveys, interval = self._store, self._record, self._surveys, self._jobs.batch.interval
-        if self.halted and self.halted.cancel:
+        if self._is_leaving():
             interval = min(interval, HURRIED_POLL)
-        elif self.halted and not self.halted.drain:
+        elif self.halted == Halt():
             return
         due, own = surveys.is_due(interval), snapshot.own_pilots(store)
         staged = {pilot.id for pilot in own if snapshot.is_staged(store, pilot)}
@@ -156,7 +156,11 @@ class Fleet(Service):
             self._sampler.look_away(time.time(), "the launcher had nothing to do")
 
     def _is_leaving(self) -> bool:
-        return bool(self.halted and self.halted.cancel)
+        return bool(self.halted and self.halted.cancel) and not self._is_saving()
+
+    def _is_saving(self) -> bool:
+        """Whether a pilot that was ended may yet have to give way."""
+        return any(snapshot.is_saving(pilot, self._settings) for pilot in snapshot.own_pilots(self._store))
 
     def _apply(self, survey: Survey) -> None:
         store, record, machine = self._store, self._record, survey.machine
@@ -170,13 +174,14 @@ class Fleet(Service):
         record.reach = limits.reach(snapshot.unspent(store, settings))
         if survey.view is None:
             return
-        pilots = snapshot.held(store, survey.question.staged)
+        pilots = snapshot.held(store, survey.question.staged, settings)
         pilots += [Held(0, Phase.LEAVING, 0, 0, 0.0)] * self._jobs.lingering
         leaving = sum(pilot.state == PilotState.STAGING_OUT for pilot in store.pilots.values())
         demand = snapshot.demand(store, record.reach, gambles=self._gambles)
         store.ledger.submissions = recent = [at for at in store.ledger.submissions if now - 3600 < at <= now]
         may_grow = survey.question.may_grow and not (self.halted or self._ruling.paused)
-        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims, may_grow
+        may_swap = may_grow and not self._is_saving()  # else a place is already being made
+        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims, may_swap
         actions, notes, self._claims = plan(Snapshot(now, settings, machine, survey.view, *state))
         said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
         record.notes, record.remarks = said, self._ruling.notes + machine.warnings

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from gapfit.launcher.pilots.demand import expected, open_to_batch, time_left, weight
+from gapfit.launcher.pilots.service import STOP_MARGIN
 from gapfit.launcher.planner.estimates import estimate
 from gapfit.launcher.planner.limits import obstacle
 from gapfit.launcher.planner.model import Demand, Held, Phase, Work
@@ -74,18 +75,26 @@ def is_staged(store: Store, pilot: Pilot) -> bool:
     return pilot.state == PilotState.PREPARING and not store.count([State.STAGING_IN], pilot=pilot.id)
 
 
-def held(store: Store, staged: set[int]) -> list[Held]:
+def is_saving(pilot: Pilot, settings: Settings) -> bool:
+    """It was told to end, but its checkpoints may take longer than a waiting job would allow them."""
+    return bool(pilot.hosts) and (pilot.gone_by or 0) > time.time() + settings.yield_grace + STOP_MARGIN
+
+
+def held(store: Store, staged: set[int], settings: Settings) -> list[Held]:
     """`staged` are those that were so before the gaps were read."""
     running = defaultdict(list)
     for pilot, number, count, started in store.query(_RUNNING, State.RUNNING):
         running[pilot].append((store.shapes[number], count, started or time.time()))
-    return [_held(store, pilot, running[pilot.id], staged=pilot.id in staged) for pilot in own_pilots(store)]
+    return [
+        _held(store, pilot, running[pilot.id], staged=pilot.id in staged)
+        if pilot.cancelled is None or is_saving(pilot, settings)
+        else Held(pilot.id, Phase.LEAVING, pilot.nodes, pilot.cores, 0.0)
+        for pilot in own_pilots(store)
+    ]
 
 
 def _held(store: Store, pilot: Pilot, running: list[tuple[Shape, int, float]], *, staged: bool) -> Held:
     now, size, limit = time.time(), (pilot.nodes, pilot.cores), pilot.seconds or 0.0
-    if pilot.cancelled is not None:
-        return Held(pilot.id, Phase.LEAVING, *size, 0.0)
     if pilot.state != PilotState.RUNNING:
         phase = Phase.QUEUED if pilot.state == PilotState.QUEUED else Phase.STAGED if staged else Phase.STAGING
         return Held(pilot.id, phase, *size, limit, waited=now - (pilot.submitted or now))
@@ -94,5 +103,5 @@ def _held(store: Store, pilot: Pilot, running: list[tuple[Shape, int, float]], *
         nodes = count / max(pilot.cores // shape.cores, 1)
         work.append(Work(nodes, started, expected(store, shape._replace(grace=0.0)).time, shape.checkpoint))
         busy += nodes * weight(store, shape)
-    phase, start = Phase.DRAINING if pilot.draining else Phase.RUNNING, pilot.started or now
+    phase, start = Phase.RUNNING if pilot.takes_work else Phase.DRAINING, pilot.started or now
     return Held(pilot.id, phase, *size, time_left(pilot), busy, 0.0, start, start + limit, work)

@@ -247,3 +247,16 @@ def test_an_adopted_pilot_hears_the_new_launcher_and_drains_when_that_dies(clust
     launcher.kill()
     until(lambda: not cluster.pilots())
     assert [attempt["outcome"] for attempt in user.json("show", 1)["history"]] == ["saved"]
+
+
+def test_a_pilot_that_is_taking_its_time_to_save_still_gives_way(cluster):
+    user = cluster.user
+    cluster.configure(yield_grace="1s")
+    command = f"trap 'touch saving' USR1; touch armed; {gate()}"
+    user("submit", user.payloads({"command": command, "checkpoint": {"grace": "1h"}}))
+    user("launcher", "start")
+    until((user.folder / "armed").exists)
+    stopper = user.background("launcher", "stop", "--cancel")
+    until((user.folder / "saving").exists)
+    cluster.occupy("--exclusive", "-N", "8")
+    assert stopper.wait() == 0

@@ -130,7 +130,7 @@ def _make_room(draft: Draft) -> None:
     """The number of pilots must not keep a large gap empty, so small ones that lose little make way for it."""
     if draft.actions or draft.unstarted or len(draft.running) < draft.live or not draft.settings.backfill:
         return
-    if draft.live > draft.limits.max_pilots or not draft.snapshot.may_grow:
+    if draft.live > draft.limits.max_pilots or not draft.snapshot.may_swap:
         return  # the pilot that ended would not be replaced
     if any(left <= 0 for left, name, _, _ in _allowances(draft) if name != "max_pilots"):
         return

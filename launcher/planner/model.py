@@ -132,7 +132,7 @@ class Snapshot(NamedTuple):
     budget: float | None = None  # node-hours left, with live pilots counted at full length
     submitted: int = 0  # pilots, in the last hour
     claims: Mapping[str, Claim] = {}  # as the last plan left them
-    may_grow: bool = True  # a new pilot would be made, if the plan asked for one
+    may_swap: bool = True  # a pilot may be ended to make a place for a larger one
 
 
 class Prepare(NamedTuple):
