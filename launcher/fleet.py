@@ -113,6 +113,8 @@ class Fleet(Service):
         elif not (self._jobs.pool.pending or self._jobs.has_work):
             self._consider_survey()
         self._jobs.cancel_due()
+        if self._surveys.errors:
+            self._sampler.look_away(time.time(), "the scheduler did not answer")
         # A launcher that cannot see the queue can give nothing back either.
         if time.monotonic() >= self._beaten_at + BEAT and not self._surveys.errors:
             self._beaten_at = time.monotonic()
@@ -143,9 +145,9 @@ class Fleet(Service):
 
     def _consider_survey(self) -> None:
         store, record, surveys, interval = self._store, self._record, self._surveys, self._jobs.batch.interval
-        if self.halted and self.halted.cancel:
+        if self._is_leaving():
             interval = min(interval, HURRIED_POLL)
-        elif self.halted and not self.halted.drain:
+        elif self.halted == Halt():
             return
         due, own = surveys.is_due(interval), snapshot.own_pilots(store)
         staged = {pilot.id for pilot in own if snapshot.is_staged(store, pilot)}
@@ -168,7 +170,11 @@ class Fleet(Service):
             self._sampler.look_away(time.time(), "the launcher had nothing to do")
 
     def _is_leaving(self) -> bool:
-        return bool(self.halted and self.halted.cancel)
+        return bool(self.halted and self.halted.cancel) and not self._is_saving()
+
+    def _is_saving(self) -> bool:
+        """Whether a pilot that was ended may yet have to give way."""
+        return any(snapshot.is_saving(pilot, self._settings) for pilot in snapshot.own_pilots(self._store))
 
     def _apply(self, survey: Survey) -> None:
         store, record = self._store, self._record
@@ -183,35 +189,36 @@ class Fleet(Service):
         record.reach = limits.reach(snapshot.unspent(store, settings))
         if survey.view is None:
             return
-        pilots = snapshot.held(store, survey.question.staged)
+        pilots = snapshot.held(store, survey.question.staged, settings)
         pilots += [Held(0, Phase.LEAVING, 0, 0, 0.0)] * self._jobs.lingering
         leaving = sum(pilot.state == PilotState.STAGING_OUT for pilot in store.pilots.values())
         demand = snapshot.demand(store, record.reach, gambles=self._gambles)
         store.ledger.submissions = recent = [at for at in store.ledger.submissions if now - 3600 < at <= now]
-        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims
+        may_grow = survey.question.may_grow and not (self.halted or self._ruling.paused)
+        may_swap = may_grow and not self._is_saving()  # else a place is already being made
+        state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims, may_swap
         actions, notes, self._claims = plan(Snapshot(now, settings, machine, survey.view, *state))
         said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
         record.notes, record.remarks = said, self._ruling.notes + machine.warnings
         if self._backfills:
-            self._sample(survey, survey.view, notes[0].cause if notes else None, now)
+            growing = any(isinstance(action, Prepare) for action in actions)
+            cause = notes[0].cause if notes else snapshot.idle_cause(store, record.reach, growing=growing)
+            self._sample(survey, survey.view, cause, now)
         for action in actions:
-            self._carry_out(action, limits, may_grow=survey.question.may_grow)
+            self._carry_out(action, limits, may_grow=may_grow)
 
     @property
     def _gambles(self) -> bool:
         """A try that is likely to be cut short costs nothing only where node-hours are not counted."""
         return self._backfills and self._settings.budget_node_hours is None
 
-    def _sample(self, survey: Survey, view: View, cause: str | None, now: float) -> None:
+    def _sample(self, survey: Survey, view: View, cause: str, now: float) -> None:
         own = snapshot.own_pilots(self._store)
         self._record.surveyed, self._record.gaps = now, staircase(view.steps, now)
         if self._ruling.paused or self.halted or self._record.failures:
             cause = (
                 "paused by the site" if self._ruling.paused else "draining" if self.halted else "pilots were failing"
             )
-        elif cause is None:
-            waiting = snapshot.demand(self._store, self._record.reach)
-            cause = "a pilot was about to start" if waiting else "no payload was waiting"
         idle = sum(step.nodes for step in view.steps)
         ours = sum(pilot.nodes for pilot in own if pilot.state == PilotState.RUNNING)
         others = max(sum(size.nodes for size in survey.machine.sizes) - idle - ours, 0)
@@ -220,7 +227,7 @@ class Fleet(Service):
     def _carry_out(self, action: Action, limits: Limits, *, may_grow: bool) -> None:
         store, settings, paused = self._store, self._settings, self._ruling.paused
         match action:
-            case Prepare(nodes, cores, seconds, _, size) if may_grow and not (self.halted or paused):
+            case Prepare(nodes, cores, seconds, _, size) if may_grow:
                 pilot = Pilot(system=settings.system, nodes=nodes, cores=cores, slots=nodes * cores, seconds=seconds)
                 pilot.expects = size
                 pilot.longest, pilot.backfill = limits.reach(None).seconds, self._backfills

@@ -137,6 +137,23 @@ def test_the_sites_caps_hold_and_yielding_can_be_turned_off(cluster):
     assert (cluster.field(job, "%T"), cluster.pilots("RUNNING", "%i %l")) == ("PENDING", before)
 
 
+def test_while_the_site_pauses_launchers_no_pilot_makes_way_for_a_larger_one(cluster):
+    user = cluster.user
+    user.env["GAPFIT_SITE"] = str(user.folder / user.write("site.toml", "[launcher]\nmax_pilots = 1"))
+    big = cluster.occupy("--exclusive", "-N", "7")
+    fill(cluster, 1)
+    user("submit", user.commands([gate()] * 7, "more.txt"), "--cores", 4)
+    before = cluster.pilots("RUNNING")
+    user.write("site.toml", "[launcher]\nmax_pilots = 1\npaused = true")
+    until(lambda: "has paused" in user("why").stdout)
+    cluster.other.shell("scancel", big)
+    until(lambda: user.json("report")["idle"].get("paused by the site"))
+    await_polls(cluster)
+    assert cluster.pilots() == before
+    user.write("site.toml", "[launcher]\nmax_pilots = 1")
+    until(lambda: cluster.pilots("RUNNING", "%D") == ["8"])
+
+
 @pytest.mark.parametrize("cluster", ["PrivateData=jobs,reservations"], indirect=True)
 def test_where_jobs_are_hidden_slurm_shapes_short_pilots_and_the_user_is_told(cluster):
     user = cluster.user
@@ -184,3 +201,62 @@ def test_a_checkpoint_payload_saves_before_its_node_is_given_back_and_resumes(cl
     until(lambda: run.poll() is not None)
     (row,) = user.json("list")
     assert (run.returncode, row["attempts"], user.stdout(row)) == (0, 2, "saved\n")
+
+
+def test_a_straggler_moves_to_a_narrow_pilot_and_the_report_says_why_nodes_are_idle(cluster):
+    user = cluster.user
+
+    def await_cause(cause):
+        until(lambda: cause in user.json("report")["idle"])
+
+    cluster.configure(max_pilots=1, max_submissions=2)
+    user("submit", user.commands([gate("never"), *[gate()] * 7]), "--cores", 4, "--time", "2h")
+    user("launcher", "start")
+    user.await_count("running", 8)
+    user.write("go", "")
+    until(lambda: cluster.pilots("all", "%D %T") == ["8 COMPLETED", "1 RUNNING"])
+    until(lambda: user.json("list")[0]["attempts"] == 2)
+    await_cause("no payload was waiting")
+    user("submit", user.commands(["true"], "wide.txt"), "--cores", 5)
+    await_cause("no pilot could hold the payloads")
+
+    user("launcher", "stop")
+    cluster.configure(max_submissions=2)
+    user("submit", user.commands(["true"], "more.txt"))
+    user("launcher", "start")
+    await_cause("at max_submissions")
+    assert "2 jobs submitted in the last hour" in user("why").stdout
+    assert len(cluster.pilots("all")) == 2
+
+    cluster.wrap("sinfo", "exit 1")
+    until(lambda: user.json("status")["launcher"]["error"])
+    assert user.json("report")["node_hours"]["offered"] == user.json("report")["node_hours"]["offered"]
+
+
+def test_an_adopted_pilot_hears_the_new_launcher_and_drains_when_that_dies(cluster):
+    user, limit = cluster.user, 5
+    cluster.configure()
+    user("submit", user.payloads({"command": f"trap exit USR1; {gate()}", "checkpoint": True}))
+    user("launcher", "start")
+    user.await_count("running", 1)
+    user("launcher", "stop")
+    hurry = f"from gapfit.launcher import fleet; fleet.BEAT, fleet.ORPHANED_AFTER = 0.2, {limit}"
+    launcher = user.patched(hurry, "launcher", "start", "--foreground")
+    await_polls(cluster, limit + 3)
+    assert cluster.pilots("all", "%T") == ["RUNNING"]
+    launcher.kill()
+    until(lambda: not cluster.pilots())
+    assert [attempt["outcome"] for attempt in user.json("show", 1)["history"]] == ["saved"]
+
+
+def test_a_pilot_that_is_taking_its_time_to_save_still_gives_way(cluster):
+    user = cluster.user
+    cluster.configure(yield_grace="1s")
+    command = f"trap 'touch saving' USR1; touch armed; {gate()}"
+    user("submit", user.payloads({"command": command, "checkpoint": {"grace": "1h"}}))
+    user("launcher", "start")
+    until((user.folder / "armed").exists)
+    stopper = user.background("launcher", "stop", "--cancel")
+    until((user.folder / "saving").exists)
+    cluster.occupy("--exclusive", "-N", "8")
+    assert stopper.wait() == 0

@@ -86,6 +86,8 @@ def test_a_pilot_that_is_staging_out_does_not_hold_up_the_next():
 
 def test_nodes_too_few_for_a_pilot_join_the_next_step():
     assert shapes(decide(min_nodes=3)) == [(3, 540)]
+    (note,) = decide(demand=[Demand(9, 1, 1800, 1)], min_nodes=2).notes
+    assert note.cause == "fewer than min_nodes"  # the endless gap would hold them, but has one node
 
 
 def test_a_staged_pilot_shrinks_with_its_gap_or_is_dropped():
@@ -162,6 +164,12 @@ def test_a_small_pilot_makes_way_for_a_large_gap_unless_it_would_lose_more():
     assert not decide([Step(7, 4)], pilots=[running(1, 1, 9000)], max_pilots=1).actions
     assert not decide([Step(7, 4)], pilots=[running(1, 1, 600)], max_pilots=1, max_nodes=1).actions
     assert not decide([Step(7, 4)], [Demand(4, 1, 0, 1)], pilots=[running(1, 1, 600)], max_pilots=1).actions
+
+
+def test_no_pilot_makes_way_if_that_leaves_no_place():
+    pilots = [running(1, 1, 60), running(1, 1, 60)._replace(id=2)]
+    assert decide([Step(6, 4)], pilots=pilots, max_pilots=2).actions
+    assert not decide([Step(6, 4)], pilots=pilots, max_pilots=1).actions  # as after the site has lowered it
 
 
 def test_many_nodes_are_not_held_for_a_few_stragglers():

@@ -24,7 +24,7 @@ CREATE INDEX open_pilots ON pilots (id) WHERE NOT done;
 CREATE TABLE origins (id INTEGER PRIMARY KEY, body BLOB UNIQUE);
 CREATE TABLE shapes (
     id INTEGER PRIMARY KEY, campaign, priority, cores, time, removed, grace, cut,
-    gpus, memory, ranks, nodes, hosts, room
+    gpus, memory, ranks, nodes, hosts, room, untimed
 );
 CREATE TABLE counts (state, pilot, shape, count, PRIMARY KEY (state, pilot, shape)) WITHOUT ROWID;
 CREATE TABLE specs (id INTEGER PRIMARY KEY, campaign, key, origin, spec, UNIQUE (campaign, key));
@@ -35,7 +35,7 @@ CREATE TABLE payloads (
 CREATE INDEX payloads_by_state ON payloads (state, pilot, shape);
 CREATE TABLE attempts (
     payload, number, pilot, host, rank, started, outcome, wall_seconds, cpu_seconds, peak_memory_bytes,
-    exit_code, error, PRIMARY KEY (payload, number)
+    exit_code, error, cores, PRIMARY KEY (payload, number)
 ) WITHOUT ROWID;
 CREATE TABLE ranks (payload, attempt, hosts, pids, exits, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;
 CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attempt)) WITHOUT ROWID;

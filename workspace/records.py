@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     nodes: int = 0  # 0: as many as it takes
     hosts: int = 0  # how many it names
     room: int = 0  # the memory that is kept for each rank, since it was killed for a shortage
+    untimed: bool = False  # it had no `time` before that, so its siblings still count
 
     @property
     def checkpoint(self) -> bool:
@@ -87,6 +88,7 @@ class Attempt(Struct, gc=False):
     peak_memory_bytes: int | None = None
     exit_code: int | None = None
     error: str | None = None
+    cores: int = 1  # that its payload asked for at the time, for all its ranks
 
 
 class Rank(Struct, gc=False):

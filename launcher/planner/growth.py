@@ -147,6 +147,8 @@ def _make_room(draft: Draft) -> None:
     """The number of pilots must not keep a large gap empty, so small ones that lose little make way for it."""
     if draft.actions or draft.unstarted or len(draft.running) < draft.live or not draft.settings.backfill:
         return
+    if draft.live > draft.limits.max_pilots or not draft.snapshot.may_swap:
+        return  # the pilot that ended would not be replaced
     if any(left <= 0 for left, name, _, _ in _allowances(draft) if name != "max_pilots"):
         return
     costs = sorted((it.nodes * HORIZON + 2 * loss(it, draft.now), it.id) for it in draft.running.values())
@@ -175,6 +177,11 @@ def _why_not(draft: Draft) -> Note:
     if wide := draft.backlog.wide(size, limits.max_nodes, usable(longest)):
         waits = f"a payload waits for {plural(wide.width(size), 'node')} that are free together, and for long enough"
         return Note("too narrow for the payloads", waits)
+    if limits.min_nodes > 1 and any(
+        draft.backlog.first(size, limits.max_nodes, usable(draft.window(it))) for it in free
+    ):
+        text = f"fewer nodes are free for long enough than `min_nodes`, which is {limits.min_nodes}"
+        return Note("fewer than min_nodes", text)
     gives = format_duration(usable(longest))
     return Note("too short for the payloads", f"what waits fits no free gap: the longest gives payloads {gives}")
 

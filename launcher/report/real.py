@@ -36,7 +36,7 @@ _SUMS = f"""
 SELECT total(used * (fate = 'kept')), total(used * (fate = 'running')),
        total(used * (fate = 'cut')), total(used * (fate = 'failed'))
 FROM (
-    SELECT cores * ranks * share * max(coalesce(wall_seconds, until - started, 0), 0) AS used,
+    SELECT cores * share * max(coalesce(wall_seconds, until - started, 0), 0) AS used,
         CASE
             WHEN outcome = '{Outcome.SUCCEEDED}' THEN 'kept'
             WHEN outcome IS NULL THEN 'running'
@@ -48,7 +48,6 @@ FROM (
     FROM attempts
     CROSS JOIN shares ON shares.pilot = attempts.pilot
     CROSS JOIN payloads ON payloads.id = attempts.payload
-    CROSS JOIN shapes ON shapes.id = payloads.shape
     LIMIT -1  -- keeps SQLite from working out `used` and `fate` anew for each sum
 )
 """
