@@ -1,0 +1,1 @@
+"""The process manager as a service: XML requests on a private socket, carried out by one direct pilot."""
