@@ -11,7 +11,7 @@ from typing import Annotated, cast
 import typer
 
 from gapfit import __version__
-from gapfit.cli import campaigns, control, queries, reports, service, simulation
+from gapfit.cli import campaigns, control, pm, queries, reports, service, simulation
 from gapfit.cli.execute import exec_
 from gapfit.cli.filter import filter_
 from gapfit.cli.output import plain, tell
@@ -19,6 +19,7 @@ from gapfit.payload.errors import GapfitError, InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 launcher = typer.Typer(no_args_is_help=True, help="The daemon that keeps pilots in the batch system.")
+manager = typer.Typer(no_args_is_help=True, help="The process manager as a service, which takes XML requests.")
 
 
 def _add(group: typer.Typer, panel: str | None, *commands: Callable[..., None]) -> None:
@@ -34,6 +35,8 @@ _add(app, "Steer", control.signal, control.kill, control.retry)
 _add(app, "Cluster", service.init, service.doctor, service.gaps, simulation.simulate, filter_)
 _add(launcher, None, service.start, service.stop, service.drain)
 app.add_typer(launcher, name="launcher", rich_help_panel="Cluster")
+_add(manager, None, pm.serve, pm.send)
+app.add_typer(manager, name="pm", rich_help_panel="Cluster")
 
 
 def _version(asked: bool) -> None:
