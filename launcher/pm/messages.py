@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from xml.parsers.expat import ErrorString
+from xml.parsers.expat import ErrorString, errors
 
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser, ParseError
@@ -24,6 +24,14 @@ _SPELLINGS = {
     "hostspec": "host-spec",
     "coprocess": "co-process",
     "val": "value",
+}
+_CURE = "write UTF-8, with straight quotes and plain spaces, and with &amp; for & and &lt; for <"
+_CURES = {
+    errors.XML_ERROR_NO_ELEMENTS: "the request is empty, or an element is not closed",
+    errors.XML_ERROR_TAG_MISMATCH: "close each element, with /> or with its own end tag",
+    errors.XML_ERROR_JUNK_AFTER_DOC_ELEMENT: "send one request at a time",
+    errors.XML_ERROR_MISPLACED_XML_PI: "remove all that stands before <?xml, even blank lines",
+    errors.XML_ERROR_DUPLICATE_ATTRIBUTE: "give it once",
 }
 # Markup, what some reader takes for a line's end, and what could drive a terminal.
 _MARKUP = re.compile('[&<>"\t\n\r\x7f-\x9f\u2028\u2029]')
@@ -138,8 +146,8 @@ class Reader:
             raise Refusal("malformed", "a DOCTYPE and entities are not accepted: remove them", line) from None
         except ParseError as error:
             line, column = error.position
-            cure = "send one element, in UTF-8, with straight quotes, and with &amp; for & and &lt; for <"
-            raise Refusal("malformed", f"{ErrorString(error.code)} at column {column + 1}: {cure}", line) from None
+            cause = ErrorString(error.code)
+            raise Refusal("malformed", f"{cause} at column {column + 1}: {_CURES.get(cause, _CURE)}", line) from None
         except (LookupError, ValueError) as error:
             raise Refusal("malformed", f"{error}: save it as UTF-8", 1) from None
         return self._builder.root

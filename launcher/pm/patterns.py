@@ -107,8 +107,15 @@ def read_patterns(request: Node) -> list[Pattern]:
     ]
 
 
-def match(records: Iterable[Record], patterns: list[Pattern]) -> Matches:
-    return {record: met for record in records if (met := [each for each in patterns if each.matches(record)])}
+def match(records: Mapping[str, Record], patterns: list[Pattern]) -> Matches:
+    """Oldest first. A pattern that names its `pgid` costs the same however many records there are."""
+    found: Matches = {}
+    for pattern in patterns:
+        pgid = str(pattern.group.get("pgid", ANY))
+        candidates = records.values() if pgid == ANY else [records[pgid]] if pgid in records else []
+        for record in filter(pattern.matches, candidates):
+            found.setdefault(record, []).append(pattern)
+    return {record: found[record] for record in sorted(found, key=lambda record: record.group.id)}
 
 
 def describe(record: Record, patterns: list[Pattern]) -> str:

@@ -92,11 +92,12 @@ class Groups:
     def _choose(self, request: Node, *states: str) -> Matches:
         if not (patterns := read_patterns(request)):
             raise request.refusal('it names no group: add a pattern, like <process-group pgid="*"/> for all')
-        return match((record for record in self._records.values() if not states or record.state in states), patterns)
+        found = match(self._records, patterns)
+        return {record: met for record, met in found.items() if not states or record.state in states}
 
     async def _get(self, request: Node) -> str:
         request.read({}, holds=["process-group"])
-        return listing(match(self._records.values(), read_patterns(request) or [EVERYTHING]))
+        return listing(match(self._records, read_patterns(request) or [EVERYTHING]))
 
     async def _signal(self, request: Node) -> str:
         number = request.read(_SIGNAL, ["signal"], ["process-group"])["signal"]

@@ -39,10 +39,10 @@ async def _run(pilot: DirectPilot, groups: Groups, listener: socket.socket, read
             stop.set()
 
     loop.add_reader(pilot, hear)
-    for number in [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
-        signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    ):
-        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        loop.add_signal_handler(signal.SIGHUP, stop.set)
     # A copy, so that the socket is held, and no second service takes its name, until the pilot has ended.
     server = await loop.create_unix_server(
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), partial(attend, groups.answer)),
