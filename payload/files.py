@@ -164,7 +164,9 @@ def location(text: str, folder: str) -> str:
         raise InputError(f"{masked(url)} holds a user or password: set a token or a proxy under [credentials] instead")
     if re.search(r"[\x00-\x1f]", url):
         raise InputError(f"{masked(url)!r} holds a line break or another control character")
-    return url.partition("#")[0] if _is_web(url) else url
+    if "#" in url and _is_web(url):
+        raise InputError(f"a server never sees what follows the # in {masked(url)}: leave that out, or write %23")
+    return url
 
 
 def make_input(fields: dict[str, Any]) -> Input:

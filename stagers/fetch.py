@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-import tenacity
-
 from gapfit.payload.files import Input, is_folder, scheme_of
 from gapfit.stagers import FullError, PassingError, StagingError
 from gapfit.stagers.base import Entry, Reading, Stager, Stagers
@@ -51,6 +49,8 @@ class Fetcher:
         entry = None if scheme_of(item.url) else stager.stat(item.url)
         if entry and not item.checksum and self._is_near(item.url):
             return Copy("", "", os.path.realpath(item.url), 0, began)
+        import tenacity  # not at the top: a run without such inputs starts sooner
+
         furthest = 0
 
         def advanced(error: BaseException) -> bool:

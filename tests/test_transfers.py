@@ -247,6 +247,16 @@ def test_two_spellings_of_one_url_are_refused(user):
     assert "work.jsonl:2: the payload at line 1 also writes" in user("submit", path, code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("url", "cure"),
+    [("http://store.invalid/run#1", "%23"), ("file://out/r", "file:///PATH"), ("http://me:hush@a.invalid/r", "[credentials]")],
+)
+def test_an_address_that_would_be_misread_is_refused(user, url, cure):
+    refusal = user("submit", user.payloads({"command": "true", "outputs": [{"name": "r", "url": url}]}), code=2).stderr
+    assert cure in refusal
+    assert "hush" not in refusal
+
+
 def test_an_address_that_another_campaign_has_yet_to_write_is_refused(user):
     path = user.payloads({"command": "true", "outputs": [{"name": "r", "url": "out/"}]})
     user("submit", path, "--name", "first")
