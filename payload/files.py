@@ -100,7 +100,7 @@ def parent_and_name(url: str) -> tuple[str, str]:
 
 def masked(text: str) -> str:
     """With the passwords and queries of its URLs left out, since signatures and tokens travel there."""
-    return re.sub(r"(://[^\s?]*\?)[^\s'\"]*[^\s'\":,.)]", r"\1***", re.sub(r"://[^\s/]*@", "://***@", text))
+    return re.sub(r"(://[^\n?]*\?)[^\s'\"]*[^\s'\":,.)]", r"\1***", re.sub(r"://[^\s/]*@", "://***@", text))
 
 
 def target_of(output: Output) -> str | None:

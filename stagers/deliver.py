@@ -109,6 +109,23 @@ def _verify(stager: Stager, url: str, sent: _Sending, *, may_be_hidden: bool) ->
         raise CorruptError(f"it arrived with the checksum {entry.checksum}, and should have {own}")
 
 
+def _look(stager: Stager, url: str) -> tuple[int | None, str | None] | None:
+    """The size and version of what is there. None if the server does not tell."""
+    try:
+        entry = stager.stat(url)
+    except MissingError:
+        return -1, None
+    except StagingError:
+        return None
+    return entry.size, entry.version
+
+
+def _is_stump(stager: Stager, url: str, before: object, size: int) -> bool:
+    """Whether a write in place, which has failed, left part of a file."""
+    after = _look(stager, url) if before else None
+    return after is not None and after != before and after[0] is not None and 0 <= after[0] < size
+
+
 def deliver(stager: Stager, parcel: Parcel, confirm: Callable[[], object], meter: Meter) -> None:
     """One try. `confirm` is called before the file appears, and may raise to prevent that."""
     if parcel.path is None:
@@ -118,6 +135,7 @@ def deliver(stager: Stager, parcel: Parcel, confirm: Callable[[], object], meter
     if renames := stager.renames(url):
         folder, name = parent_and_name(url)
         url = below(folder, f".{name[:50]}.{hashed(name)[:8]}.gapfit")  # fixed, so the next try clears up a killed one
+    before = None if renames or stager.atomic else _look(stager, url)
     confirm()
     try:
         stager.write(url, Upload(parcel.path, sending.size, sending.chunks))
@@ -126,7 +144,8 @@ def deliver(stager: Stager, parcel: Parcel, confirm: Callable[[], object], meter
             confirm()
             stager.rename(url, parcel.url)
     except (StagingError, OSError) as error:
-        if renames or isinstance(error, CorruptError):  # or it may be an older file, and a good one
+        # Anything else may be an older file, and a good one.
+        if renames or isinstance(error, CorruptError) or _is_stump(stager, url, before, sending.size):
             with contextlib.suppress(StagingError, OSError):
                 stager.remove(url)
         raise

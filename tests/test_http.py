@@ -108,10 +108,22 @@ def test_a_checksum_from_the_server_is_checked_both_ways(client, web):
     wrong = answer(DATA, Digest="adler32=1234")
     with pytest.raises(CorruptError, match="should be adler32:00001234"):
         client.fetch(web.put("a", DATA, wrong))
-    web.script["HEAD", "b"].append(wrong)
+    web.script["HEAD", "b"] += [status(404), wrong]
     with pytest.raises(CorruptError, match="arrived with the checksum adler32:00001234"):
         client.send({"b": DATA}, "b", f"{web.url}/")
     assert "b" not in web.files
+
+
+@pytest.mark.parametrize(("written", "left"), [(DATA[:9000], None), (b"older", b"older")], ids=["part", "nothing"])
+def test_a_cut_upload_leaves_no_short_file_and_spares_an_older_one(client, web, written, left):
+    def hang_up(handler):
+        web.files["b"], handler.close_connection = written, True
+
+    web.put("b", b"older")
+    web.script["PUT", "b"].append(hang_up)
+    with pytest.raises(PassingError):
+        client.send({"b": DATA}, "b", f"{web.url}/")
+    assert web.files.get("b") == left
 
 
 def test_connections_are_used_again(client, web):

@@ -67,7 +67,7 @@ def test_lasting_faults_fail_only_their_payloads_and_show_no_secret(user, web):
     payloads = (
         summing(web.put("good", DATA), checksum=f"MD5:{MD5.upper()}"),
         summing(web.put("bad", DATA[::-1]), checksum=f"md5:{MD5}"),
-        summing(f"{web.url}/absent?signature=hush"),
+        summing(f"{web.url}/not there?signature=hush"),
         summing(web.put("private", DATA, *[status(403)] * 9)),
         summing(web.put("down", DATA, *[status(503)] * 99)),
     )
@@ -77,7 +77,7 @@ def test_lasting_faults_fail_only_their_payloads_and_show_no_secret(user, web):
     assert [row["attempts"] for row in failed] == [0] * 4
     causes = (
         f"bad: its checksum is md5:{hashlib.md5(DATA[::-1]).hexdigest()}",
-        "absent?***: the server answered 404",
+        "not there?***: the server answered 404",
         "private: the server answered 403",
         "down: the server answered 503",
     )
@@ -249,7 +249,11 @@ def test_two_spellings_of_one_url_are_refused(user):
 
 @pytest.mark.parametrize(
     ("url", "cure"),
-    [("http://store.invalid/run#1", "%23"), ("file://out/r", "file:///PATH"), ("http://me:hush@a.invalid/r", "[credentials]")],
+    [
+        ("http://store.invalid/run#1", "%23"),
+        ("file://out/r", "file:///PATH"),
+        ("http://me:hush@a.invalid/r", "[credentials]"),
+    ],
 )
 def test_an_address_that_would_be_misread_is_refused(user, url, cure):
     refusal = user("submit", user.payloads({"command": "true", "outputs": [{"name": "r", "url": url}]}), code=2).stderr

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gapfit.launcher.pilots.lanes import Lanes, Transfer
-from gapfit.payload.files import Input, masked, scheme_of
+from gapfit.payload.files import Input, masked, parent_and_name, scheme_of
 from gapfit.payload.units import format_size
 from gapfit.stagers import StagingError
 from gapfit.stagers.base import Stagers
@@ -77,10 +77,12 @@ class Supply:
                         self._lanes.cancel(transfer)
 
     def distrust(self, url: str) -> None:
-        """We have just written there."""
+        """We have just written there, which also changes the folders above it."""
         self._failed.pop(source := source_of(Input(url, "")), None)
         if copy := self.cache.latest(source):
             copy.began = -math.inf
+        if scheme_of(url) and len(folder := parent_and_name(url)[0]) < len(url):
+            self.distrust(folder)
 
     def review(self) -> None:
         """Start what now has room, in order, so that a large input is not passed over for ever."""
