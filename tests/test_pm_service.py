@@ -139,6 +139,36 @@ def test_send_prints_the_reply_and_tells_an_error_by_its_status(user):
     }
 
 
+@pytest.mark.xdist_group("installed")
+def test_in_an_allocation_a_group_spans_the_hosts_that_it_names(cluster):
+    user = cluster.user
+    user.write(
+        "rank.py",
+        """import os, time
+from mpi4py.MPI import COMM_WORLD as world
+print(os.uname().nodename, world.allreduce(world.rank), flush=True)
+time.sleep(600)""",
+    )
+    user.write("bin/monitor", "#!/bin/sh\necho $GAPFIT_PIDS > seen.$(hostname); exec sleep 600\n")
+    (user.folder / "bin/monitor").chmod(0o755)
+    user.shell("sbatch", "-N", "2", "-t", "5", "-o", "log", "--wrap", "exec gapfit pm serve --socket pm.sock")
+    until(lambda: "Serving on pm.sock, with processes on n1 n2." in user.lines("log"))
+
+    def send(request):
+        return fromstring(user("pm", "send", "-", "--socket", "pm.sock", stdin=request).stdout)
+
+    spec = xml("process-spec", xml("arg", value="rank.py"), exec="python", coprocess="monitor")
+    send(creation(spec, xml("host-spec", "n2"), xml("hostspec", name="n%d:1-2"), totalprocs=3, output="labelled"))
+    [group] = send(xml("get-process-group-info", pattern({"host": "n2", "pid": "*"}, sandbox="*")))
+    assert [process.get("host") for process in group] == ["n2", "n1", "n2"]
+    pids, output = [process.get("pid") for process in group], f"{group.get('sandbox')}/stdout"
+    until(lambda: len(user.lines(output)) == 3 and user.lines("seen.n1") and user.lines("seen.n2"))
+    assert sorted(user.lines(output)) == ["[0] n2 3", "[1] n1 3", "[2] n2 3"]
+    assert user.lines("seen.n1") + user.lines("seen.n2") == [pids[1], f"{pids[0]} {pids[2]}"]
+    send(xml("kill-process-group", pattern(pgid="*")))
+    assert user.processes("rank.py") + user.processes("600") == []
+
+
 def as_nobody(action):
     os.seteuid(65534)
     try:
