@@ -54,7 +54,7 @@ class Crew(Attempt):
     @cached_property
     def _pmi(self) -> Pmi:
         hosts = [self._share.hosts[worker] for worker in self._share.workers]
-        name, joined = f"gapfit-{self.assignment.id}", partial(self._call_roll, True)
+        name, joined = self._share.world, partial(self._call_roll, True)
         return Pmi(self.node.controls, name, hosts, self._ranks, self._meet, self.fail, joined)
 
     @cached_property

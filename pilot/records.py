@@ -5,6 +5,7 @@ Fields are stored by position: add new ones at the end, with a default.
 """
 
 import math
+import os
 
 import msgspec
 from msgspec import Raw, Struct
@@ -24,6 +25,8 @@ class Share(Struct, array_like=True, gc=False):
 
     workers: list[int]  # of each rank
     hosts: dict[int, str]  # of those workers
+    # MPICH names its shared memory after this, so it must differ from that of every other group, in any pilot.
+    world: str = msgspec.field(default_factory=lambda: f"gapfit-{os.urandom(8).hex()}")
 
 
 class Assignment(Struct, array_like=True, gc=False):

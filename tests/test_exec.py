@@ -83,3 +83,16 @@ def test_hosts_are_counted_as_mpiexec_counts_them():
 def test_a_bad_command_line_names_its_fault(words, cause):
     with pytest.raises(InputError, match=cause):
         read_arguments(words.split()).payload()
+
+
+def test_two_mpi_programs_on_one_host_share_no_memory_and_leave_none_when_killed(user):
+    code = "from mpi4py import MPI; import time; MPI.COMM_WORLD.Barrier(); print('up', flush=True); time.sleep(600)"
+    runs = [user.background("exec", "-n", 2, "python", "-c", code) for _ in range(2)]
+    until(lambda: all(run.output().count("up") == 2 for run in runs))
+    ranks = [process for process in user.processes(code) if "PMI_RANK" in process.environ()]
+    files = {part.path for rank in ranks for part in rank.memory_maps() if part.path.startswith("/dev/shm/mpich_shm")}
+    assert len(files) == 2
+    for run in runs:
+        run.terminate()
+        run.wait()
+    assert not any(map(os.path.exists, files))
