@@ -100,7 +100,7 @@ def parent_and_name(url: str) -> tuple[str, str]:
 
 def masked(text: str) -> str:
     """With the passwords and queries of its URLs left out, since signatures and tokens travel there."""
-    return re.sub(r"(://[^\s?]*\?)[^\s'\"]*[^\s'\":,.)]", r"\1***", re.sub(r"://[^\s/]*@", "://***@", text))
+    return re.sub(r"(://[^\n?]*\?)[^\s'\"]*[^\s'\":,.)]", r"\1***", re.sub(r"://[^\s/]*@", "://***@", text))
 
 
 def target_of(output: Output) -> str | None:
@@ -164,7 +164,9 @@ def location(text: str, folder: str) -> str:
         raise InputError(f"{masked(url)} holds a user or password: set a token or a proxy under [credentials] instead")
     if re.search(r"[\x00-\x1f]", url):
         raise InputError(f"{masked(url)!r} holds a line break or another control character")
-    return url.partition("#")[0] if _is_web(url) else url
+    if "#" in url and _is_web(url):
+        raise InputError(f"a server never sees what follows the # in {masked(url)}: leave that out, or write %23")
+    return url
 
 
 def make_input(fields: dict[str, Any]) -> Input:
