@@ -93,7 +93,7 @@ def signal_number(value: Any) -> int:
     return names[name]
 
 
-def _catchable(value: Any) -> int:
+def catchable(value: Any) -> int:
     if (number := signal_number(value)) in (signal.SIGKILL, signal.SIGSTOP):
         raise InputError(f'no program can save on {signal.Signals(number).name}: choose another, like "USR1"')
     return number
@@ -106,7 +106,7 @@ def _checkpoint(value: Any) -> Checkpoint | None:
         return Checkpoint() if value else None
     if not isinstance(value, dict):
         raise InputError(f'expected true, false or a table like {{ signal = "USR1", grace = "30s" }}, not {value!r}')
-    return Checkpoint(**check_fields(value, {"signal": _catchable, "grace": duration}))
+    return Checkpoint(**check_fields(value, {"signal": catchable, "grace": duration}))
 
 
 def _program(value: Any) -> list[str]:

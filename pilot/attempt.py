@@ -191,12 +191,13 @@ class Attempt:
             outcome, reason = self.verdict
             self.saving, self.verdict = False, (outcome, f"{reason}, and it was killed when its grace was over")
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, *, harmless: bool) -> None:
         if self.commanding and (checkpoint := self.payload.checkpoint) and checkpoint.signal == number:
             self.cut(Outcome.CUT, "cut short: it was sent its checkpoint's signal")
             return
+        send = self.node.forest.offer if harmless else self.node.forest.signal
         for tree in self.trees:
-            self.node.forest.signal(tree, number)
+            send(tree, number)
 
     def hear(self, order: Fence | End | Feed) -> None:
         """Only a crew is sent these."""

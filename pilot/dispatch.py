@@ -111,9 +111,9 @@ class Dispatcher:
                     ids = [number for number in ids if number not in self._gangs]
                 for rank, placed in self._by_rank(ids):
                     self.orders[rank].append(type(order)(placed))
-            case records.Signal(ids, number):
+            case records.Signal(ids):
                 for rank, placed in self._by_rank(ids):
-                    self.orders[rank].append(records.Signal(placed, number))
+                    self.orders[rank].append(replace(order, ids=placed))
             case records.Feed(number) if number in self._gangs:
                 self._gangs[number].feed(order)
             case records.Credit(rank):

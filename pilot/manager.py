@@ -74,9 +74,9 @@ class ProcessManager:
                 self._give_back(set(ids))
                 for attempt in self._find(ids):
                     attempt.end(Outcome.KILLED, "killed on request")
-            case records.Signal(ids, number):
+            case records.Signal(ids, number, harmless):
                 for attempt in self._find(ids):
-                    attempt.signal(number)
+                    attempt.signal(number, harmless=harmless)
             case records.Save(ids, expired):
                 self._give_back(set(ids))
                 for attempt in self._find(ids):

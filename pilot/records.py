@@ -76,6 +76,7 @@ class Kill(Record):
 class Signal(Record):
     ids: list[int]
     number: int
+    harmless: bool = False  # only to processes that handle it
 
 
 class Save(Record):

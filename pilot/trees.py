@@ -128,6 +128,13 @@ class Forest:
     def signal(self, tree: Tree, number: int) -> None:
         tree.sessions |= _signal_below(self._roots(tree), number)
 
+    def offer(self, tree: Tree, number: int) -> None:
+        """Signal those of its processes that handle the signal, so that none dies of it."""
+        for pid in _family(self._roots(tree)):
+            if _handles(pid, number):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, number)
+
     def ask(self, tree: Tree, number: int) -> bool:
         """Signal a tree so that it can answer. Returns whether any of its processes handles the signal.
 

@@ -139,6 +139,17 @@ def test_checkpoint_delivers_its_signal(pm, tmp_path, given, name):
     assert all(map(is_alive, pm.pids(pgid)))
 
 
+def test_checkpoint_ends_no_process_that_does_not_handle_it(pm, tmp_path):
+    script(tmp_path / "saver", "trap 'echo saved >> log; exit' USR1; echo up >> log; while :; do sleep 0.05; done")
+    wrapped = shell("./saver; echo went on >> log", cwd=tmp_path)
+    deaf = shell("echo up >> log; until grep -q went log; do sleep 0.05; done", cwd=tmp_path)
+    pgid = pm.create(wrapped, deaf, totalprocs=2)
+    await_lines(tmp_path / "log", 2)
+    pm.groups("checkpoint-process-group", ALL)
+    assert pm.wait(pgid).get("exit-code") == "0"
+    assert await_lines(tmp_path / "log")[2:] == ["saved", "went on"]
+
+
 @pytest.mark.parametrize("spelling", ["co_process", "coprocess"])
 def test_a_coprocess_starts_once_on_a_host_with_the_ranks_pids(pm, tmp_path, spelling):
     script(tmp_path / "monitor", "echo $GAPFIT_PIDS >> seen; exec sleep 600")
@@ -208,6 +219,7 @@ BAD = [
     (xml("kill-process-group", xml("process-group", "<proces/>")), "invalid", "did you mean `process`"),
     (xml("signal-process-group", ALL), "invalid", "`signal` is missing"),
     (xml("signal-process-group", ALL, signal="NOISE"), "invalid", "no signal 'NOISE'"),
+    (xml("checkpoint-process-group", ALL, signal="KILL"), "invalid", "no program can save on SIGKILL"),
     (ranges("0", "2", total=3), "bad-range", "no range has 1"),
     (ranges("0-1", "1-2", total=3), "bad-range", "two ranges have 1"),
     (ranges("2-4", total=3), "bad-range", "no range has 1"),

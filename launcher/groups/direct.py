@@ -127,9 +127,12 @@ class DirectPilot:
         group = self._groups[number] = Group(number, payload, sandbox_path(self._folder, number, 1))
         return group
 
-    def signal(self, group: Group, number: int) -> None:
-        """To every process of every rank, but to no coprocess. It is lost on a group that has not started."""
-        self._send(records.Signal([group.id], number))
+    def signal(self, group: Group, number: int, *, harmless: bool = False) -> None:
+        """To every process of every rank, but to no coprocess. It is lost on a group that has not started.
+
+        A `harmless` one goes only to the processes that handle it.
+        """
+        self._send(records.Signal([group.id], number, harmless))
 
     def kill(self, group: Group) -> None:
         """SIGTERM, and SIGKILL two seconds later. When it has ended, its coprocesses and descendants are gone too."""

@@ -3,20 +3,19 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 from gapfit.launcher.groups.direct import DirectPilot, Event, Group, StartError
 from gapfit.launcher.pm.creation import read_creation
 from gapfit.launcher.pm.messages import Node, Refusal, element
 from gapfit.launcher.pm.patterns import EVERYTHING, Matches, Record, describe, listing, match, read_patterns
 from gapfit.payload.errors import suggest
-from gapfit.payload.fields import Check, signal_number
+from gapfit.payload.fields import catchable, signal_number
 from gapfit.payload.model import Checkpoint
 from gapfit.payload.states import Outcome
 from gapfit.pilot.records import Finished
 
 COMPONENT = "process-manager"
-_SIGNAL: Mapping[str, Check] = {"signal": signal_number}
 
 
 class Groups:
@@ -100,15 +99,15 @@ class Groups:
         return listing(match(self._records, read_patterns(request) or [EVERYTHING]))
 
     async def _signal(self, request: Node) -> str:
-        number = request.read(_SIGNAL, ["signal"], ["process-group"])["signal"]
+        number = request.read({"signal": signal_number}, ["signal"], ["process-group"])["signal"]
         for record in (chosen := self._choose(request, "running")):
             self._pilot.signal(record.group, number)
         return listing(chosen)
 
     async def _checkpoint(self, request: Node) -> str:
-        number = request.read(_SIGNAL, holds=["process-group"]).get("signal", Checkpoint().signal)
+        number = request.read({"signal": catchable}, holds=["process-group"]).get("signal", Checkpoint().signal)
         for record in (chosen := self._choose(request, "running")):
-            self._pilot.signal(record.group, number)
+            self._pilot.signal(record.group, number, harmless=True)
         return listing(chosen)
 
     async def _kill(self, request: Node) -> str:
