@@ -21,8 +21,18 @@ def adopt(row: Row, payload: Payload, campaign: int) -> Shape:
         forget_checkpoint(row)
     grace = coarse(payload.checkpoint.grace) if payload.checkpoint else 0.0
     hosts = len({host for part in payload.parts for host in part.hosts if host}) if payload.parts else 0
-    needs = payload.gpus, payload.memory, payload.ranks, payload.nodes, hosts
-    return Shape(campaign, payload.priority, payload.cores, coarse(payload.time), False, grace, False, *needs)
+    return Shape(
+        campaign,
+        payload.priority,
+        payload.cores,
+        coarse(payload.time),
+        grace=grace,
+        gpus=payload.gpus,
+        memory=payload.memory,
+        ranks=payload.ranks,
+        nodes=payload.nodes,
+        hosts=hosts,
+    )
 
 
 def release(store: Store, row: Row, shape: Shape | None = None) -> None:

@@ -28,12 +28,18 @@ class Shape(NamedTuple):
     ranks: int = 1
     nodes: int = 0  # 0: as many as it takes
     hosts: int = 0  # how many it names
-    room: int = 0  # the memory that is kept for each rank, since it was killed for a shortage
-    untimed: bool = False  # it had no `time` before that, so its siblings still count
+    room: int = 0  # the memory that is kept for each rank, where that is more
+    untimed: bool = False  # it had no `time` before a cut, so its siblings still count
 
     @property
     def checkpoint(self) -> bool:
         return self.grace > 0
+
+    def banded(self) -> "Shape":
+        """With `memory` in one of eight bands to a doubling: the lower end decides what fits, and the upper is kept."""
+        step = 2 ** (self.memory.bit_length() - 4)
+        lower = self.memory // step * step
+        return self._replace(memory=lower, room=max(self.room, lower + step))
 
     def breadth(self) -> tuple[int, ...]:
         """Sorts the widest first. Those that have the same are about as hard to place."""

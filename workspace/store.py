@@ -5,6 +5,7 @@ payloads to know how many there are.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -19,6 +20,7 @@ from gapfit.workspace.database import Database
 from gapfit.workspace.records import Attempt, Campaign, Ledger, Pilot, PilotState, Rank, Row, Shape
 
 PAGE = 5000
+EXACT_SIZES = 16  # of `memory` in one campaign; further ones are put in bands
 _COLUMNS = Row.__struct_fields__
 _UPDATE = f"UPDATE payloads SET {', '.join(f'{name}=?{n}' for n, name in enumerate(_COLUMNS[1:], 2))} WHERE id=?1"
 _INSERT = f"INSERT INTO payloads VALUES ({','.join('?' * len(_COLUMNS))})"
@@ -65,6 +67,9 @@ class Store:
         self.pilots = {pilot.id: pilot for pilot in (msgspec.json.decode(body, type=Pilot) for (body,) in bodies)}
         self.shapes = {number: Shape(*fields) for number, *fields in sql.execute("SELECT * FROM shapes")}
         self._shape_ids = {shape: number for number, shape in self.shapes.items()}
+        self._memories: defaultdict[int, set[int]] = defaultdict(set)  # those of each campaign's shapes
+        for shape in self._shape_ids:
+            self._memories[shape.campaign].add(shape.memory)
         self.counts: dict[State, dict[tuple[int, int], int]] = {state: {} for state in State}  # by pilot and shape
         for state, pilot, shape, count in sql.execute("SELECT * FROM counts"):
             self.counts[state][pilot, shape] = count
@@ -136,6 +141,10 @@ class Store:
             self._sql.execute("DELETE FROM resumptions WHERE payload=? AND attempt=?", (row.id, row.attempt + 1))
 
     def shape_id(self, shape: Shape) -> int:
+        if shape.memory and shape.memory not in (sizes := self._memories[shape.campaign]):
+            if len(sizes) >= EXACT_SIZES:
+                shape = shape.banded()
+            sizes.add(shape.memory)
         if (number := self._shape_ids.get(shape)) is None:
             number = self._shape_ids[shape] = len(self.shapes) + 1
             self.shapes[number] = shape

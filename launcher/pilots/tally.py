@@ -12,18 +12,23 @@ class Tally:
         self._totals = [sum((size[kind] or 0) * count for size, count in sizes) for kind in range(3)]
         self._largest = [max(size[kind] or 0 for size, _ in sizes) for kind in range(3)]
         self._held: Counter[Need] = Counter()
+        self._rooms: dict[Need, int] = {}
 
     def add(self, need: Need, count: int) -> None:
-        self._held[need] += count
+        if count:
+            self._held[need] += count
+            self._rooms.clear()
 
     def room(self, need: Need) -> int:
         """For how many more, by whichever resource runs out first."""
+        if need in self._rooms:
+            return self._rooms[need]
         room = math.inf
         for kind, total in enumerate(self._totals):
             if total and (beside := self._amount(need, kind)):
                 free = total - sum(count * self._taken(it, kind, beside) for it, count in self._held.items())
                 room = min(room, free / self._taken(need, kind, beside))
-        return math.floor(room + 1e-9)
+        return self._rooms.setdefault(need, math.floor(room + 1e-9))
 
     def heft(self, need: Need) -> float:
         """As how many cores one counts."""
