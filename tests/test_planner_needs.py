@@ -23,10 +23,14 @@ from gapfit.launcher.planner.model import (
 )
 from gapfit.launcher.planner.obstacles import obstacle
 from gapfit.launcher.planner.plan import plan
+from gapfit.launcher.session import Session
 from gapfit.launcher.settings import Cap, Settings
+from gapfit.payload.model import Payload
 from gapfit.pilot.layout import lay_out
+from gapfit.workspace.lease import Role
 from gapfit.workspace.needs import Need, Size
 from gapfit.workspace.records import Shape, Siblings
+from gapfit.workspace.submit import submission
 
 NOW, GIB = 60_000.0, 2**30
 NODE = Size(4, 2, 8 * GIB)
@@ -167,6 +171,25 @@ def test_memory_is_learnt_only_where_none_was_given():
     learn_peak(siblings, GIB // 2)
     assert GIB < need_of(shape, siblings).guess < 1.2 * GIB
     assert need_of(shape._replace(memory=GIB // 4), siblings).guess == 0
+
+
+def test_a_guess_is_kept_in_a_pilot_that_has_not_started_and_never_stops_ranks_that_name_one_host():
+    assert Need(guess=3 * GIB).kept([(Size(4), 1)]) == 3 * GIB
+    assert Need(ranks=4, guess=3 * GIB).kept([(NODE, 2)]) == 3 * GIB
+    assert Need(ranks=4, guess=3 * GIB, hosts=1).kept([(NODE, 2)]) == 2 * GIB
+
+
+def test_many_sizes_of_memory_make_few_shapes_and_none_gets_less_than_it_asked_for(tmp_path):
+    sizes = range(GIB, 4 * GIB, 999_999)
+    with Session(str(tmp_path)) as session:
+        session.create()
+        session.keep(Role.RUN)
+        session.call(submission((Payload("true", memory=size) for size in sizes), "-", "many"))
+        store = session.owner.store
+        assert len(store.shapes) < 40
+        for row, size in zip(store.rows("id ORDER BY id"), sizes, strict=True):
+            need = need_of(store.shapes[row.shape], Siblings())
+            assert need.memory <= size <= need.kept([(NODE, 1)]) <= size * 1.13
 
 
 SIZES = st.builds(Size, st.integers(1, 8), st.integers(0, 4), st.integers(1, 30))

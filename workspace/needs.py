@@ -70,8 +70,12 @@ class Need(NamedTuple):
         return ranks >= self.ranks and nodes >= max(self.nodes, self.hosts)
 
     def kept(self, sizes: Sizes) -> int:
-        """The memory to set aside for each rank: the guess, or as much of it as still lets it fit these nodes."""
-        if self.guess <= self.memory or any(size.memory is None for size, _ in sizes):
-            return self.memory
-        amounts = range(self.memory + 1, self.guess + 1)
+        """The memory to set aside for each rank: the guess, or as much of it as still lets it fit these nodes.
+
+        A pilot that turns out to have less than was thought sends it back.
+        """
+        most = self.guess
+        if self.hosts:  # they may all name one, and then it would be failed and not sent back
+            most = min(most, *((size.memory or 0) // self.ranks for size, _ in sizes))
+        amounts = range(self.memory + 1, most + 1)
         return self.memory + bisect_left(amounts, True, key=lambda it: not self._replace(memory=it).fits(sizes))
