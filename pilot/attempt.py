@@ -16,7 +16,7 @@ from gapfit.pilot import sandbox
 from gapfit.pilot.node import FAULTS, Berth, Node
 from gapfit.pilot.records import Assignment, End, Feed, Fence, Finished, Started
 from gapfit.pilot.spawn import Step, log_files
-from gapfit.pilot.trees import Tree
+from gapfit.pilot.trees import Tree, offer
 
 _BASH = ["bash", "--norc", "-o", "pipefail"]  # without --norc, bash reads ~/.bashrc if it was started below sshd
 _LONGEST_ARGUMENT = 32_000  # characters that always fit Linux's 128 KiB
@@ -181,7 +181,7 @@ class Attempt:
             for tree in self.trees:
                 endings.shorten(tree, due)
             return
-        heard = [endings.checkpoint(tree, checkpoint.signal, due) for tree in self.trees]
+        heard = self._ask(checkpoint.signal, due)
         self.saving = any(heard) or not heard
         self.verdict = outcome, reason + ", and it does not handle its checkpoint's signal" * (not self.saving)
         self._settle()
@@ -194,10 +194,21 @@ class Attempt:
     def signal(self, number: int, *, harmless: bool) -> None:
         if self.commanding and (checkpoint := self.payload.checkpoint) and checkpoint.signal == number:
             self.cut(Outcome.CUT, "cut short: it was sent its checkpoint's signal")
-            return
-        send = self.node.forest.offer if harmless else self.node.forest.signal
+        elif harmless:
+            self.node.forest.find_strays()
+            for pids in self.families():
+                offer(pids, number)
+        else:
+            self.deliver(number)
+
+    def deliver(self, number: int) -> None:
+        """To every process of its ranks here."""
         for tree in self.trees:
-            send(tree, number)
+            self.node.forest.signal(tree, number)
+
+    def families(self) -> list[list[int]]:
+        """The processes of each of its ranks here."""
+        return [self.node.forest.members(tree) for tree in self.trees]
 
     def hear(self, order: Fence | End | Feed) -> None:
         """Only a crew is sent these."""
@@ -208,6 +219,10 @@ class Attempt:
         given, usage = self.assignment, (time.monotonic() - self.clock, self.cpu, self.peak)
         who = given.id, given.turn, self.node.seat.rank
         return Finished(*who, self.started, outcome, *usage, self.exit_code, error, self.resumable)
+
+    def _ask(self, number: int, due: float) -> list[bool]:
+        """Whether each rank handles its checkpoint's signal."""
+        return [self.node.endings.checkpoint(tree, number, due) for tree in self.trees]
 
     def _command(self) -> None:
         berth, self.clock = self.berths[0], time.monotonic()

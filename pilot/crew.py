@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from gapfit.payload.model import ALL_RANKS, Streams
 from gapfit.payload.states import Outcome
-from gapfit.pilot import sandbox, site_mpi
+from gapfit.pilot import sandbox
 from gapfit.pilot.attempt import WHOLE, Attempt
 from gapfit.pilot.node import Berth
 from gapfit.pilot.plumbing import Plumbing
@@ -42,6 +42,10 @@ class Crew(Attempt):
         return [rank for rank, worker in enumerate(self._share.workers) if worker == self.node.seat.rank]
 
     @cached_property
+    def _hosts(self) -> list[str]:
+        return [self._share.hosts[worker] for worker in self._share.workers]
+
+    @cached_property
     def _parts(self) -> list[int]:
         """The number of each rank's."""
         parts = enumerate(self.payload.parts)
@@ -53,9 +57,8 @@ class Crew(Attempt):
 
     @cached_property
     def _pmi(self) -> Pmi:
-        hosts = [self._share.hosts[worker] for worker in self._share.workers]
         name, joined = self._share.world, partial(self._call_roll, True)
-        return Pmi(self.node.controls, name, hosts, self._ranks, self._meet, self.fail, joined)
+        return Pmi(self.node.controls, name, self._hosts, self._ranks, self._meet, self.fail, joined)
 
     @cached_property
     def _plumbing(self) -> Plumbing:
@@ -70,10 +73,15 @@ class Crew(Attempt):
         return self._ranks[0] == 0
 
     @property
+    def _waits_for_all(self) -> bool:
+        """Coprocesses last as long as the whole group."""
+        return bool(self.payload.coprocesses)
+
+    @property
     def _needs_sandbox(self) -> bool:
         payload = self.payload
         fileless = payload.streams == Streams.DISCARD or (self.assignment.attached and payload.streams != Streams.LOCAL)
-        return not (self.node.seat.direct and fileless) or bool(payload.inputs or payload.outputs or payload.launcher)
+        return not (self.node.seat.direct and fileless) or bool(payload.inputs or payload.outputs)
 
     def prepare(self) -> bool:
         return super().prepare() if self._leads and self._needs_sandbox else True
@@ -105,7 +113,7 @@ class Crew(Attempt):
         if self.exit_code is None and self._exits:
             self.exit_code = next(filter(None, self._exits.values()), 0)
         result = super().result()
-        result.exits = [None if self.payload.launcher else self._exits.get(rank) for rank in self._ranks]
+        result.exits = [self._exits.get(rank) for rank in self._ranks]
         return result
 
     def _meet(self, pairs: Pairs, then: Callable[[Pairs], None], *, last: bool = False) -> None:
@@ -136,35 +144,31 @@ class Crew(Attempt):
         beside = [self.step(part, -1 - number, held, []) for number, part in enumerate(payload.coprocesses)]
         for step in {(step.argv[0], step.cwd, step.env.get(b"PATH")): step for step in steps + beside}.values():
             check(step)
-        lines = {}
+        lines: Pairs = {}
         for rank, step, berth in zip(self._ranks, steps, self.berths, strict=True):
             if payload.stdin and self._reads(rank):
                 check_input(os.path.join(step.cwd, payload.stdin))
-            if payload.launcher:
-                line = site_mpi.rank_line(step, self.origin.env, self.node.cpus_of(berth))
-                lines[str(rank)] = line + site_mpi.redirection(payload.streams, rank, self.sandbox)
+            lines |= self._describe(rank, step, berth)
         _allow_descriptors(_DESCRIPTORS * (len(steps) + len(beside)))
         self._meet(lines, lambda all_lines: self._launch(steps, beside, held, all_lines))
 
     def _reads(self, rank: int) -> bool:
         return self.payload.stdin_rank in (rank, ALL_RANKS)
 
+    def _describe(self, rank: int, step: Step, berth: Berth) -> Pairs:
+        """What the other workers must know of it before any rank starts."""
+        return {}
+
+    def _start_ranks(self, steps: list[Step], lines: Pairs) -> list[int]:
+        for rank, step, berth in zip(self._ranks, steps, self.berths, strict=True):
+            pmi = self._pmi.connect(rank, self._parts[rank], step.env)
+            with pmi, self._plumbing.connect(str(rank), self._reads(rank)) as streams:
+                self.trees[self.node.start(self, step, streams, self.node.cpus_of(berth))] = rank
+        return [tree.root for tree in self.trees]
+
     def _launch(self, steps: list[Step], beside: list[Step], held: Berth, lines: Pairs) -> None:
-        node, pids, self.clock = self.node, [], time.monotonic()
-        if not self.payload.launcher:
-            for rank, step, berth in zip(self._ranks, steps, self.berths, strict=True):
-                with (
-                    self._pmi.connect(rank, self._parts[rank], step.env),
-                    self._plumbing.connect(str(rank), self._reads(rank)) as streams,
-                ):
-                    tree = node.start(self, step, streams, node.cpus_of(berth))
-                self.trees[tree] = rank
-                pids.append(tree.root)
-        elif self._leads:
-            hosts = [self._share.hosts[worker] for worker in self._share.workers]
-            step = site_mpi.launcher_step(self.payload, self.base, steps[0].cwd, hosts, lines, self.sandbox)
-            with self._plumbing.connect(None, True) as streams:
-                self.trees[node.start(self, step, streams, set())] = 0
+        node, self.clock = self.node, time.monotonic()
+        pids = self._start_ranks(steps, lines)
         for step in beside:
             del step.env[b"GAPFIT_RANK"]
             step.env[b"GAPFIT_RANKS"] = " ".join(map(str, self._ranks)).encode()
@@ -177,18 +181,13 @@ class Crew(Attempt):
 
     def _rank_ended(self, rank: int, code: int, error: str | None) -> None:
         self._exits[rank] = code
-        if self.payload.launcher:
-            error = error and f"{self.payload.launcher[0]}: {error}"
-        else:
-            unfinished = self._pmi.left(rank)  # which may find its last words, and fail the group with those
-            error = error or ("it ended without calling MPI_Finalize" if unfinished else None)
-            error = f"rank {rank}: {error}" if error and self.payload.ranks > 1 else error
-        if error:
-            self.fail(code or 1, error)
+        unfinished = self._pmi.left(rank)  # which may find its last words, and fail the group with those
+        if error := error or ("it ended without calling MPI_Finalize" if unfinished else None):
+            self.fail(code or 1, f"rank {rank}: {error}" if self.payload.ranks > 1 else error)
         elif self._pmi.waiting:
             self.fail(1, DESERTED)
         else:
-            if not (self.payload.launcher or rank in self._pmi.joined):
+            if rank not in self._pmi.joined:
                 self._call_roll(False)
             self._settle()
 
@@ -207,8 +206,7 @@ class Crew(Attempt):
     def _settle(self) -> None:
         if self.trees:
             return
-        # Coprocesses last as long as the group, and so do the cores of ranks that the site's launcher runs.
-        if (self.payload.coprocesses or self.payload.launcher) and not (self._released or self.verdict or self.error):
+        if self._waits_for_all and not (self._released or self.verdict or self.error):
             if not self._then:
                 self._meet({}, self._release, last=True)
             return

@@ -7,7 +7,7 @@ from collections import deque
 
 import msgspec
 
-from gapfit.payload.model import Origin, Streams, decode_payload
+from gapfit.payload.model import Origin, Payload, Streams, decode_payload
 from gapfit.payload.states import Outcome
 from gapfit.pilot import records, sandbox
 from gapfit.pilot.attempt import Attempt, describe_exit
@@ -28,6 +28,19 @@ _STOPPED = Outcome.CUT, "cut short: its pilot was stopped"
 _ORPHANED = Outcome.CUT, "cut short: its pilot no longer heard from the launcher"
 
 
+def _kind(given: Assignment, payload: Payload) -> type[Attempt]:
+    """What only groups need is not loaded before one comes."""
+    if payload.launcher:
+        from gapfit.pilot.site_crew import SiteCrew
+
+        return SiteCrew
+    if given.share or payload.parts or payload.coprocesses or payload.stdin or payload.streams != Streams.MERGED:
+        from gapfit.pilot.crew import Crew
+
+        return Crew
+    return Attempt
+
+
 class ProcessManager:
     def __init__(self, folder: str) -> None:
         self.stopping = False
@@ -41,7 +54,7 @@ class ProcessManager:
 
     @property
     def done(self) -> bool:
-        return self.stopping and not self.node.owners
+        return self.stopping and not (self.node.owners or self._attempts)
 
     @property
     def has_news(self) -> bool:
@@ -151,13 +164,8 @@ class ProcessManager:
         self._setups.stop()
 
     def _start(self, given: Assignment, berths: list[Berth]) -> None:
-        payload, kind = decode_payload(given.spec), Attempt
-        extras = payload.parts or payload.coprocesses or payload.stdin or payload.launcher
-        if given.share or extras or payload.streams != Streams.MERGED:
-            from gapfit.pilot.crew import Crew
-
-            kind = Crew
-        attempt = kind(self.node, given, payload, self._origins[given.origin], berths, self._finish)
+        payload = decode_payload(given.spec)
+        attempt = _kind(given, payload)(self.node, given, payload, self._origins[given.origin], berths, self._finish)
         try:
             found = attempt.prepare()
         except OSError as error:
@@ -193,8 +201,8 @@ class ProcessManager:
     def _enforce_times(self, now: float) -> None:
         node = self.node
         for owner in [owner for owner, due in node.limits.items() if due <= now]:
-            del node.limits[owner]
-            owner.out_of_time()
+            if node.limits.pop(owner, None) is not None:  # an earlier one may have ended its attempt
+                owner.out_of_time()
         for tree in node.endings.enforce(now):
             if isinstance(saver := node.owners[tree], Attempt):
                 saver.out_of_grace()

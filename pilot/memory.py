@@ -11,6 +11,7 @@ from gapfit.pilot.attempt import Attempt, describe_exit
 from gapfit.pilot.trees import Forest, Tree
 
 FASTEST, SLOWEST = 0.2, 5.0  # seconds between looks
+_CLAIM_TIME = 30.0  # a kill that ended no rank by then is not blamed for a later SIGKILL
 _SHARE = 100  # looking may take one part in this many of a core
 
 
@@ -36,23 +37,28 @@ class MemoryWatch:
     def __init__(self, forest: Forest) -> None:
         self.due = 0.0
         self._forest = forest
-        self._kills = cgroup.oom_kills()  # those that are accounted for
+        self._kills = self._counted = cgroup.oom_kills()  # those that are accounted for, and those at the last count
+        self._counted_at = time.monotonic()
 
     def look(self, attempts: Collection[Attempt], now: float) -> None:
         began = time.process_time()
-        # Most that are younger than one look will be gone before the next.
-        watched = {
-            tree: one for one in attempts if one.payload.memory or one.clock < now - FASTEST for tree in one.trees
-        }
-        for tree, pids in self._forest.members(watched).items():
-            attempt, size = watched[tree], _size(pids, exact=False)
+        self._forest.find_strays()
+        for attempt in list(attempts):
             limit = attempt.payload.memory
-            if (len(pids) > 1 and size > tree.peak) or 0 < limit < size:
-                size = _size(pids, exact=True)
-            tree.peak = max(tree.peak, size)
-            if 0 < limit < size:
-                self._forest.signal(tree, signal.SIGKILL)  # in a grace it would go on growing
-                attempt.end(Outcome.FAILED, _outgrown(attempt, size))
+            if not limit and attempt.clock > now - FASTEST:  # most that are so young will be gone before the next look
+                continue
+            for pids in attempt.families():
+                size = _size(pids, exact=False)
+                if (len(pids) > 1 and size > attempt.peak) or 0 < limit < size:
+                    size = _size(pids, exact=True)
+                attempt.peak = max(attempt.peak, size)
+                if 0 < limit < size:
+                    attempt.deliver(signal.SIGKILL)  # in a grace it would go on growing
+                    attempt.end(Outcome.FAILED, _outgrown(attempt, size))
+                    break
+        if now > self._counted_at + _CLAIM_TIME:
+            self._kills = max(self._kills, self._counted)
+            self._counted, self._counted_at = cgroup.oom_kills(), now
         self.due = now + min(max(FASTEST, _SHARE * (time.process_time() - began)), SLOWEST)
 
     def explain(self, attempt: Attempt, tree: Tree, *, company: bool) -> None:

@@ -1,6 +1,7 @@
 """What the attempts of one guardian share: its slots, GPUs and memory, its process trees, and its news."""
 
 import errno
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from gapfit.pilot.devices import Device, visibility
@@ -16,7 +17,11 @@ _OUTPUT_WINDOW = 1 << 20  # bytes of groups' output that may be on their way to 
 
 class Owner(Protocol):
     def reaped(self, tree: Tree) -> None: ...
-    def out_of_time(self) -> None: ...
+
+
+class Timed(Protocol):
+    @property
+    def out_of_time(self) -> Callable[[], None]: ...
 
 
 class Berth(NamedTuple):
@@ -32,7 +37,7 @@ class Node:
         self.forest = Forest()
         self.endings = Endings(self.forest)
         self.owners: dict[Tree, Owner] = {}
-        self.limits: dict[Owner, float] = {}  # when each is out of time
+        self.limits: dict[Timed, float] = {}  # when each is out of time
         self.controls = Switchboard()
         self.outputs = Switchboard()  # read only while there is credit
         self.credit = _OUTPUT_WINDOW

@@ -77,6 +77,9 @@ class Pmi:
             inherited = fcntl.fcntl(theirs, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)
         env[b"PMI_FD"], env[b"PMI_RANK"], env[b"PMI_SIZE"] = (b"%d" % n for n in (inherited, rank, len(self._hosts)))
         env[b"MPI_LOCALRANKID"], env[b"MPI_LOCALNRANKS"] = b"%d" % self._ranks.index(rank), b"%d" % len(self._ranks)
+        if len(self._hosts) > 1:
+            # Open MPI ignores PMI-1: each rank would be a world of one, and succeed. This makes its MPI_Init fail.
+            env.setdefault(b"OMPI_MCA_op", b"gapfit-needs-the-launcher-field-for-open-mpi")
         try:
             yield
         finally:

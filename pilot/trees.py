@@ -8,6 +8,7 @@ found, and ends with the last of them.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import resource
@@ -40,7 +41,7 @@ def children(pid: int) -> list[int]:
     return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def _family(roots: Iterable[int]) -> list[int]:
+def family(roots: Iterable[int]) -> list[int]:
     """These and all below them, parents first."""
     pids = list(roots)
     for pid in pids:
@@ -61,10 +62,33 @@ def _is_filter(pid: int) -> bool:
     return False
 
 
+def signal_each(pids: Iterable[int], *numbers: int) -> None:
+    for pid, number in itertools.product(pids, numbers):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def offer(pids: list[int], number: int) -> None:
+    """Signal those that handle the signal, so that none dies of it."""
+    signal_each([pid for pid in pids if _handles(pid, number)], number)
+
+
+def ask(pids: list[int], number: int) -> bool:
+    """Signal a family so that it can answer. Returns whether any of its processes handles the signal.
+
+    A shell gets it before its child, and so dies before it could go on to its next command. A filter that would
+    die of it is left out, or the program that writes to it would die of SIGPIPE.
+    """
+    handles = {pid: _handles(pid, number) for pid in pids}
+    heard = any(handles.values())
+    signal_each([pid for pid in pids if handles[pid] or not (heard and _is_filter(pid))], number, signal.SIGCONT)
+    return heard
+
+
 def _signal_below(roots: Iterable[int], number: int) -> set[int]:
     """Signal whole process groups, which a fork cannot outrun. Returns the sessions that were met."""
     groups, sessions = set(), set()
-    for pid in _family(roots):
+    for pid in family(roots):
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(pid))
             sessions.add(os.getsid(pid))
@@ -98,7 +122,7 @@ class Tree:
         self.sessions = {root}
         self.status: int | None = None  # set when the root has ended
         self.cpu = 0.0
-        self.peak = 0  # bytes
+        self.peak = 0  # bytes, of its largest process
 
 
 class Forest:
@@ -121,34 +145,26 @@ class Forest:
         tree = self._trees[root] = Tree(root, self._mark)
         return tree
 
-    def members(self, trees: Iterable[Tree]) -> dict[Tree, list[int]]:
-        self._find_strays()
-        return {tree: _family(self._known_roots(tree)) for tree in trees}
+    def find_strays(self) -> None:
+        listing = b""
+        while part := os.pread(self._children, 1 << 16, len(listing)):
+            listing += part
+        pids = [pid for pid in map(int, listing.split()) if pid not in self._trees]
+        self._strays = {pid: self._strays.get(pid) or self._trace(pid) for pid in pids}
+
+    def members(self, tree: Tree) -> list[int]:
+        """Its orphans are those of the last `find_strays`."""
+        return family(self._known_roots(tree))
 
     def signal(self, tree: Tree, number: int) -> None:
         tree.sessions |= _signal_below(self._roots(tree), number)
 
-    def offer(self, tree: Tree, number: int) -> None:
-        """Signal those of its processes that handle the signal, so that none dies of it."""
-        for pid in _family(self._roots(tree)):
-            if _handles(pid, number):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
-
     def ask(self, tree: Tree, number: int) -> bool:
-        """Signal a tree so that it can answer. Returns whether any of its processes handles the signal.
-
-        A shell gets it before its child, and so dies before it could go on to its next command. A filter that would
-        die of it is left out, or the program that writes to it would die of SIGPIPE.
-        """
-        handles = {pid: _handles(pid, number) for pid in _family(self._roots(tree))}
-        heard = any(handles.values())
-        for pid in [pid for pid in handles if handles[pid] or not (heard and _is_filter(pid))]:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+        pids = family(self._roots(tree))
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
                 tree.sessions.add(os.getsid(pid))
-                os.kill(pid, number)
-                os.kill(pid, signal.SIGCONT)
-        return heard
+        return ask(pids, number)
 
     def reap(self, *, spare: Callable[[Tree], bool]) -> list[Tree]:
         """The trees of which nothing is left. What outlives its root is killed, unless its tree is to be spared."""
@@ -157,11 +173,11 @@ class Forest:
                 pid, status, usage = ended
                 if tree := self._trees.pop(pid, None):
                     tree.status, tree.cpu = status, usage.ru_utime + usage.ru_stime
-                    tree.peak = max(tree.peak, usage.ru_maxrss * 1024)
+                    tree.peak = usage.ru_maxrss * 1024
                     self._ending.append(tree)
         if not self._ending:
             return []
-        self._find_strays()
+        self.find_strays()
         gone, self._ending = self._ending, []
         if self._strays:
             for tree in gone:
@@ -176,18 +192,11 @@ class Forest:
         return [tree for tree in gone if tree not in self._ending]
 
     def _roots(self, tree: Tree) -> list[int]:
-        self._find_strays()
+        self.find_strays()
         return self._known_roots(tree)
 
     def _known_roots(self, tree: Tree) -> list[int]:
         return [tree.root] * (tree.status is None) + [pid for pid, owners in self._strays.items() if owners == {tree}]
-
-    def _find_strays(self) -> None:
-        listing = b""
-        while part := os.pread(self._children, 1 << 16, len(listing)):
-            listing += part
-        pids = [pid for pid in map(int, listing.split()) if pid not in self._trees]
-        self._strays = {pid: self._strays.get(pid) or self._trace(pid) for pid in pids}
 
     def _trace(self, pid: int) -> set[Tree]:
         trees, session = [*self._trees.values(), *self._ending], os.getsid(pid)
