@@ -84,7 +84,13 @@ class Crew(Attempt):
         return not (self.node.seat.direct and fileless) or bool(payload.inputs or payload.outputs)
 
     def prepare(self) -> bool:
-        return super().prepare() if self._leads and self._needs_sandbox else True
+        if not (self._leads and self._needs_sandbox):
+            return True
+        found = super().prepare()
+        if self.payload.streams in (Streams.MERGED, Streams.LABELLED):
+            for stream in (1, 2):  # they are there even if it writes nothing
+                sandbox.append(self.sandbox, stream, b"")
+        return found
 
     def hear(self, order: Fence | End | Feed) -> None:
         if isinstance(order, Feed):

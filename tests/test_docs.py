@@ -49,6 +49,11 @@ def test_the_payload_reference(user):
     assert "007: it's; $HOME" in map(str.strip, map(user.stdout, user.json("list")))
 
 
+def test_the_page_on_processes(user):
+    printed = set(follow("docs/processes.md", user).splitlines())
+    assert printed == {"[0] ocean", "[1] atmosphere at 40 levels", "[2] atmosphere at 40 levels", "100"}
+
+
 def test_the_demo(user):
     shutil.copytree(ROOT / "examples", user.folder / "examples")
     user("run", "examples/pi/pi.toml")

@@ -52,6 +52,7 @@ def test_ctrl_c_is_forwarded_and_a_second_one_ends_the_group(user):
 
 @pytest.mark.parametrize("victim", ["exec", "guardian"])
 def test_a_crash_leaves_no_descendant(user, victim):
+    user.env["TMPDIR"] = str(user.folder)
     run = user.background("exec", "bash", "-c", f"echo $PPID > guardian; {SPRAWL}; wait")
     pids = sprawl(user)
     psutil.Process(run.pid if victim == "exec" else int(user.lines("guardian")[0])).kill()
@@ -62,6 +63,10 @@ def test_a_crash_leaves_no_descendant(user, victim):
 def test_a_reader_that_leaves_ends_the_group(user):
     assert user.shell("bash", "-c", "gapfit exec -n 2 yes | head -1").stdout == "y\n"
     assert not user.processes()
+
+
+def test_a_closed_input_is_an_empty_one(user):
+    assert user.shell("bash", "-c", "gapfit exec wc -c <&-").stdout == "0\n"
 
 
 def test_hosts_are_counted_as_mpiexec_counts_them():

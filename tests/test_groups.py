@@ -161,6 +161,8 @@ def test_stop_and_cont_reach_every_process_and_a_stopped_group_can_be_killed(gro
 @layouts
 def test_output_is_merged_labelled_kept_by_rank_or_dropped(groups, nodes):
     command, shape = "echo out$GAPFIT_RANK; printf err >&2", {"ranks": 2, "nodes": nodes}
+    groups.run("true", **shape)
+    assert groups.log() == groups.log("stderr") == []
     groups.run(command, **shape)
     assert (groups.log(), groups.log("stderr")) == (["out0", "out1"], ["errerr"])
     groups.run(command, streams=Streams.LABELLED, **shape)

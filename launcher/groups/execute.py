@@ -3,14 +3,16 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 
 from gapfit.launcher.groups.arguments import read_arguments
 from gapfit.launcher.groups.direct import DirectPilot, Group, StartError
 from gapfit.launcher.settings import load_settings
-from gapfit.payload.errors import InputError
+from gapfit.payload.errors import GapfitError, InputError
 from gapfit.payload.states import Outcome
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -33,6 +35,26 @@ def _read_input() -> bytes:
     return b""
 
 
+def _write(stream: int, data: bytes) -> None:
+    while data:
+        select.select([], [stream], [])  # whoever shares it may have made it non-blocking
+        data = data[os.write(stream, data) :]
+
+
+@contextlib.contextmanager
+def _folder() -> Iterator[str]:
+    """Kept if the pilot dies, since the message points to its log."""
+    folder, keep = tempfile.mkdtemp(prefix="gapfit-exec-"), False
+    try:
+        yield folder
+    except GapfitError as error:
+        keep = folder in str(error)
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder)
+
+
 def _attend(pilot: DirectPilot, group: Group, wakeup: int) -> int:
     """Returns the last signal that asked for its end, or 0."""
     asked = 0
@@ -50,16 +72,17 @@ def _attend(pilot: DirectPilot, group: Group, wakeup: int) -> int:
         if 0 in readable:
             pilot.feed(group, _read_input())
         for kind, _, data in pilot.poll():
-            while data:
-                data = data[os.write(1 if kind == "stdout" else 2, data) :]
+            _write(1 if kind == "stdout" else 2, data)
     return asked
 
 
 def execute(words: list[str]) -> int:
     """Returns the group's exit status."""
+    if sys.stdin is None:
+        os.open(os.devnull, os.O_RDONLY)  # or a pipe of ours would take its number
     request = read_arguments(words)
     payload, settings = request.payload(), load_settings(request.config)
-    with tempfile.TemporaryDirectory(prefix="gapfit-exec-") as folder, DirectPilot(settings, folder) as pilot:
+    with _folder() as folder, DirectPilot(settings, folder) as pilot:
         wakeup = _catch_signals()
         try:
             group = pilot.create(payload, attached=True)
