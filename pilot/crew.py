@@ -4,6 +4,7 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property, partial
 
 from gapfit.payload.model import ALL_RANKS, Streams
@@ -14,10 +15,11 @@ from gapfit.pilot.node import Berth
 from gapfit.pilot.plumbing import Plumbing
 from gapfit.pilot.pmi import DESERTED, Pmi
 from gapfit.pilot.records import End, Feed, Fence, Finished, Launched, Missing, Roll, Share
-from gapfit.pilot.spawn import Step, check, check_input
+from gapfit.pilot.spawn import Action, Step, check, check_input
 
 Pairs = dict[str, str]
 _DESCRIPTORS = 4  # for each rank, at most
+_BATCH = 32  # ranks whose own ends of their pipes and sockets are open here at once
 
 
 def _allow_descriptors(count: int) -> None:
@@ -166,11 +168,19 @@ class Crew(Attempt):
         return {}
 
     def _start_ranks(self, steps: list[Step], lines: Pairs) -> list[int]:
-        for rank, step, berth in zip(self._ranks, steps, self.berths, strict=True):
-            pmi = self._pmi.connect(rank, self._parts[rank], step.env)
-            with pmi, self._plumbing.connect(str(rank), self._reads(rank)) as streams:
-                self.trees[self.node.start(self, step, streams, self.node.cpus_of(berth))] = rank
+        places = list(zip(self._ranks, steps, map(self.node.cpus_of, self.berths), strict=True))
+        for first in range(0, len(places), _BATCH):
+            batch = places[first : first + _BATCH]
+            # All are wired up first: between two spawns the caches are cold, and the same code takes far longer.
+            with ExitStack() as ends:
+                wiring = [self._wire(rank, step, ends) for rank, step, _ in batch]
+                for (rank, step, cpus), actions in zip(batch, wiring, strict=True):
+                    self.trees[self.node.start(self, step, actions, cpus)] = rank
         return [tree.root for tree in self.trees]
+
+    def _wire(self, rank: int, step: Step, ends: ExitStack) -> list[Action]:
+        streams = ends.enter_context(self._plumbing.connect(str(rank), self._reads(rank)))
+        return [*streams, ends.enter_context(self._pmi.connect(rank, self._parts[rank], step.env))]
 
     def _launch(self, steps: list[Step], beside: list[Step], held: Berth, lines: Pairs) -> None:
         node, self.clock = self.node, time.monotonic()

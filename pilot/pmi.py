@@ -1,20 +1,19 @@
 """PMI-1, through which MPICH and its relatives find their world: lines of `key=value` words on a socket."""
 
 import contextlib
-import fcntl
 import glob
 import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
 
-from gapfit.pilot.spawn import Env
+from gapfit.pilot.spawn import Action, Env
 from gapfit.pilot.switchboard import Switchboard
 
 Pairs = dict[str, str]
 DESERTED = "a rank ended while others waited for it in MPI_Init or MPI_Finalize"
 _LONGEST_VALUE = 1024
-_FIRST_DESCRIPTOR = 100  # above those that shell scripts take for themselves
+_DESCRIPTOR = 100  # above those that shell scripts take for themselves
 
 
 def process_mapping(hosts: list[str]) -> str:
@@ -67,23 +66,20 @@ class Pmi:
         self._known: Pairs = {"PMI_process_mapping": mapping} if len(mapping) < _LONGEST_VALUE else {}
 
     @contextlib.contextmanager
-    def connect(self, rank: int, part: int, env: Env) -> Iterator[None]:
-        """Meanwhile, a child inherits this rank's socket."""
+    def connect(self, rank: int, part: int, env: Env) -> Iterator[Action]:
+        """How to give a child this rank's socket. It must come last, as it may replace another of our descriptors."""
         self._parts[rank] = part
+        if len(self._hosts) > 1:
+            # Open MPI ignores PMI-1: each rank would be a world of one, and succeed. This makes its MPI_Init fail.
+            env.setdefault(b"OMPI_MCA_op", b"gapfit-needs-the-launcher-field-for-open-mpi")
         ours, theirs = socket.socketpair()
         with theirs:
             self._sockets[rank] = ours.detach()
             self._board.add(self._sockets[rank], lambda: self._read(rank))
-            inherited = fcntl.fcntl(theirs, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)
-        env[b"PMI_FD"], env[b"PMI_RANK"], env[b"PMI_SIZE"] = (b"%d" % n for n in (inherited, rank, len(self._hosts)))
-        env[b"MPI_LOCALRANKID"], env[b"MPI_LOCALNRANKS"] = b"%d" % self._ranks.index(rank), b"%d" % len(self._ranks)
-        if len(self._hosts) > 1:
-            # Open MPI ignores PMI-1: each rank would be a world of one, and succeed. This makes its MPI_Init fail.
-            env.setdefault(b"OMPI_MCA_op", b"gapfit-needs-the-launcher-field-for-open-mpi")
-        try:
-            yield
-        finally:
-            os.close(inherited)
+            number = _DESCRIPTOR + (theirs.fileno() == _DESCRIPTOR)  # before glibc 2.29, a dup2 onto itself is lost
+            env[b"PMI_FD"], env[b"PMI_RANK"], env[b"PMI_SIZE"] = b"%d" % number, b"%d" % rank, b"%d" % len(self._hosts)
+            env[b"MPI_LOCALRANKID"], env[b"MPI_LOCALNRANKS"] = b"%d" % self._ranks.index(rank), b"%d" % len(self._ranks)
+            yield os.POSIX_SPAWN_DUP2, theirs.fileno(), number
 
     def left(self, rank: int) -> bool:
         """It has ended. Returns whether the others may still expect it."""
