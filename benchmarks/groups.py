@@ -4,6 +4,7 @@ Run it with the Python of the environment that has gapfit. It exits 1 if the ser
 """
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
@@ -36,6 +37,12 @@ def under_mpiexec(count, program):
     subprocess.run(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, check=True)
 
 
+def bare(count, program):
+    env, quiet = dict(os.environb), [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    for pid in [os.posix_spawnp(program, [program], env, file_actions=quiet) for _ in range(count)]:
+        assert os.waitpid(pid, 0)[1] == 0
+
+
 def milliseconds(case):
     time.sleep(0.02)  # so that one's tidying up does not fall on the next
     start = time.perf_counter()
@@ -55,6 +62,7 @@ def measure(path, count, program, rounds):
         "pm serve, output discarded": lambda: on_service(directly, count, program, "discard"),
         "pm serve, output labelled": lambda: on_service(directly, count, program, "labelled"),
         "through `pm send`, twice": lambda: on_service(by_command, count, program, "discard"),
+        "floor: posix_spawn and wait": lambda: bare(count, program),
     }
     # In turns, so that a change in load falls on all alike. The first round only warms the caches.
     times = [[milliseconds(case) for case in cases.values()] for _ in range(rounds + 1)][1:]

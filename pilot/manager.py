@@ -1,5 +1,6 @@
 """The process manager: fills one worker's slots from a short queue, and sees each attempt to its end."""
 
+import importlib
 import math
 import signal
 import time
@@ -81,6 +82,8 @@ class ProcessManager:
                 origin.env[b"GAPFIT_SUBMIT_DIR"] = origin.folder.encode()
             case records.Seat():
                 self.node.sit(order)
+                if order.direct:  # it runs little but groups, and the first should not wait for this
+                    importlib.import_module("gapfit.pilot.crew")
             case records.Recall(ids):
                 self._give_back(set(ids))
             case records.Kill(ids):
