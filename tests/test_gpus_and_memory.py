@@ -88,6 +88,17 @@ def test_a_payload_that_was_crowded_out_gets_more_room_and_uses_no_retry(confine
     assert again["started"] > neighbour["started"] + neighbour["wall_seconds"] - 0.05
 
 
+def test_neighbours_of_unknown_size_cannot_make_a_payload_fail(confined):
+    user = confined
+    victim = f"[ $GAPFIT_ATTEMPT = 3 ] && exit; until [ -e here ]; do sleep 0.1; done; {CROWD}"
+    run = user.background("run", user.commands([victim, f"touch here; {gate()}"]), "--slots", 2)
+    until(lambda: user.lines("cgroup/memory.events") == ["oom_kill 2"])
+    until(lambda: (row := user.json("show", 1))["attempts"] == 2 and row["state"] == "assigned")
+    user.write("go", "")
+    assert run.wait() == 0
+    assert [it["outcome"] for it in user.json("show", 1)["history"]] == ["crowded", "crowded", "succeeded"]
+
+
 def test_a_payload_that_the_kernel_kills_with_a_node_to_itself_fails(confined):
     confined("run", confined.commands([CROWD]), "--slots", 2, code=1)
     [row] = confined.json("list")

@@ -42,8 +42,8 @@ def want(count=1, time=0, weight=1, priority=0, **need):
     return Demand(count, need.get("cores", 1), time, weight, need=Need(**need), priority=priority)
 
 
-def decide(steps, *demand, pilots=(), machine=MACHINE, budget=None, claims=None, now=NOW, **settings):
-    state = View(steps), list(demand), list(pilots), 0, budget, 0, claims or {}
+def decide(steps, *demand, pilots=(), machine=MACHINE, budget=None, claims=None, now=NOW, swap=True, **settings):
+    state = View(steps), list(demand), list(pilots), 0, budget, 0, claims or {}, swap
     return plan(Snapshot(now, Settings(**settings), machine, *state))
 
 
@@ -128,6 +128,11 @@ def test_our_own_narrow_pilots_make_way_and_their_nodes_are_kept_meanwhile():
 def test_nothing_drains_for_a_payload_that_has_a_pilot_or_would_still_not_fit():
     assert decide([], want(9, ranks=8), NARROW, pilots=[running(1, 2), running(2, 1), running(3, 1)]).actions == []
     assert decide([], want(ranks=20), NARROW, pilots=[running(1, 2), running(2, 2)]).actions == []
+
+
+def test_nothing_drains_while_no_wider_pilot_may_be_made():
+    assert decide([], want(ranks=8), NARROW, pilots=[running(1, 1), running(2, 1)]).actions
+    assert not decide([], want(ranks=8), NARROW, pilots=[running(1, 1), running(2, 1)], swap=False).actions
 
 
 def test_one_pilot_drains_when_max_pilots_is_in_the_way():

@@ -8,10 +8,10 @@ from gapfit.launcher.pilots.demand import expected, footprint
 from gapfit.launcher.planner.estimates import after_cut, learn, learn_peak
 from gapfit.payload.model import sandbox_path
 from gapfit.payload.states import IN_PILOT, Outcome, State
-from gapfit.payload.units import format_duration, format_size
+from gapfit.payload.units import format_duration
 from gapfit.pilot.records import Finished, Returned, Started
 from gapfit.workspace.moves import forget_checkpoint, release
-from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row, Shape
+from gapfit.workspace.records import TRIAL, Attempt, Pilot, Row
 from gapfit.workspace.store import Store
 
 # A pilot's death does not say which payload caused it, if any. From its second such death on, a payload runs
@@ -78,15 +78,16 @@ def _give_way(store: Store, pilot: Pilot, row: Row, wall: float) -> None:
     release(store, row, after_cut(shape, known, wall, pilot.longest or math.inf) if outlived else None)
 
 
-def _more_room(store: Store, pilot: Pilot, row: Row, peak: int) -> Shape | None:
-    """For one that was crowded out: twice what it had or took. None once it has had all that it can."""
+def _make_room(store: Store, pilot: Pilot, row: Row, peak: int) -> None:
+    """For one that was crowded out: twice what it had or took."""
     shape, sizes = store.shapes[row.shape], pilot.node_sizes
     need, node = footprint(store, shape), max(sizes, key=lambda entry: entry[0].memory or 0)[0]
     learn_peak(store.campaigns[shape.campaign].siblings, peak)
     if shape.room >= (most := need._replace(guess=node.memory or 0).kept(sizes)):
-        return None
+        row.company = 1  # neighbours whose memory is not known fit beside any amount
     had = max(need.memory, need.guess, peak, (node.memory or 0) * need.cores // node.cores)
-    return shape._replace(room=min(2 ** (2 * had - 1).bit_length(), most))  # rounded up, to make few shapes
+    room = min(2 ** (2 * had - 1).bit_length(), most)  # rounded up, to make few shapes
+    release(store, row, shape._replace(room=max(room, shape.room)))
 
 
 def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
@@ -107,14 +108,11 @@ def _judge(store: Store, pilot: Pilot, row: Row, result: Finished) -> None:
         release(store, row)
     elif result.outcome == Outcome.EXPIRED:
         _expire(store, pilot, row, result)
-    elif result.outcome == Outcome.CROWDED and (roomier := _more_room(store, pilot, row, result.peak)):
-        release(store, row, roomier)
+    elif result.outcome == Outcome.CROWDED and row.company != 1:
+        _make_room(store, pilot, row, result.peak)
     elif row.retries:
         row.retries -= 1
         release(store, row)
-    elif result.outcome == Outcome.CROWDED:
-        kept = format_size(store.shapes[row.shape].room)
-        fail(store, row, f"ran out of memory, though all {kept} that a rank can have was kept for it: use larger nodes")
     else:
         fail(store, row, result.error)
 

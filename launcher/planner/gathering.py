@@ -33,7 +33,7 @@ def _drain(draft: Draft, ours: list[Held], short: int, reason: str) -> None:
     if not any(it.phase in _ENDING for it in draft.snapshot.pilots):
         short = max(short, 1)
     for pilot in sorted(ours, key=lambda it: it.busy / it.nodes):
-        if short > 0 and pilot.phase == Phase.RUNNING:
+        if short > 0 and pilot.phase == Phase.RUNNING and draft.snapshot.may_swap:
             short -= pilot.nodes
             draft.actions.append(Drain(pilot.id, reason))
 
