@@ -1,6 +1,6 @@
 """A pilot's entry point, run by every rank.
 
-    python -m gapfit.pilot FOLDER CORES END [tied|direct]
+    python -m gapfit.pilot FOLDER CORES END [tied|direct|memory=BYTES]
 
 CORES has a count for each rank, like `4(x2),1`. END is when the allocation ends, in seconds since the epoch, or `-`.
 """
@@ -30,7 +30,9 @@ def main() -> None:
         adopt_orphans()  # the payloads of a guardian that is killed
         from gapfit.pilot.worker import work
 
-        grant = Grant(parse_cores(cores), None if end == "-" else float(end), "tied" in flags, "direct" in flags)
+        until = None if end == "-" else float(end)
+        memory = next((int(flag.removeprefix("memory=")) for flag in flags if flag.startswith("memory=")), sys.maxsize)
+        grant = Grant(parse_cores(cores), until, "tied" in flags, "direct" in flags, memory)
         work(folder, grant, cpus, Channel(ours.fileno()), guardian.wait)
         status = 0
     except (GapfitError, OSError) as error:

@@ -10,6 +10,7 @@ class Grant(Struct, frozen=True):
     end: float | None  # when the allocation ends, in seconds since the epoch
     tied: bool
     direct: bool
+    memory: int  # of each node, as asked for: not every site enforces that with a cgroup
 
 
 def parse_cores(text: str) -> list[int]:

@@ -57,7 +57,7 @@ def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian
     _check_world(world, grant)
     rank, alone, parent = world.rank, world.size == 1, os.getppid()
     # Workers share CPUs if they are on one host and the MPI launcher gave them the same ones.
-    found = world.allgather(((os.uname().nodename, cpus), (granted_devices(), memory_limit())))
+    found = world.allgather(((os.uname().nodename, cpus), (granted_devices(), min(memory_limit(), grant.memory))))
     places: list[tuple[str, list[int]]] = [place for place, _ in found]
     hosts = [host for host, _ in places]
     seats = _share_out(hosts, [granted for _, granted in found])

@@ -46,6 +46,19 @@ def test_ranks_get_disjoint_gpus_and_the_next_payload_waits_for_one(user):
     assert user.counts() == {"finished": 4, "ready": 1}
 
 
+@pytest.mark.xdist_group("installed")
+@pytest.mark.parametrize("cluster", ["GresTypes=gpu"], indirect=True)
+def test_on_slurm_ranks_get_the_gpus_and_the_memory_that_their_own_node_granted(cluster):
+    user = cluster.user
+    cluster.occupy("--exclusive", "-w", "n[3-8]", "-t", "60")
+    cluster.occupy("--gres", "gpu:2", "-w", "n1", "-t", "60")
+    cluster.configure(cores=2, gpus=2, memory="1G")
+    group = {"command": "echo $(hostname) $CUDA_VISIBLE_DEVICES", "ranks": 4, "gpus": 1}
+    done = user("run", user.payloads(group, {"command": "true", "memory": "2G"}), code=1)
+    assert sorted(user.stdout(user.json("show", 1)).splitlines()) == ["n1 2", "n1 3", "n2 0", "n2 1"]
+    assert "needs 2GiB of memory, but a worker has at most 1GiB" in done.stdout + done.stderr
+
+
 def test_memory_counts_in_packing_up_to_the_cgroups_limit(confined):
     user = confined
     user.payloads(*[{"command": "sleep 1"}] * 4, {"command": "true", "memory": "2G"})

@@ -51,7 +51,7 @@ def job_script(system: str, settings: Settings, folder: str, nodes: int, **value
         "nodes": nodes,
         "cores": 1,
         "end": "",
-        "flags": "",
+        "flags": f"memory={settings.memory}" if settings.memory else "",
         "log": quote(f"{folder}/{LOG}"),
         "mark": quote(f"{folder}/{EXITED}"),
         "setup": f"eval {quote(setup)}" if (setup := _setup(settings)) else "",

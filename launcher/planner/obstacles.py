@@ -39,7 +39,8 @@ def _too_large(need: Need, sizes: list[Size], *, lent: bool) -> str | None:
     sizes = [size for size in sizes if size.cores >= cores]
     more = "run where there is more" if lent else "have pilots ask for more, with `{}` under [batch]"
     if not (able := [size for size in sizes if size.gpus is None or size.gpus >= gpus]):
-        has = f"at most {most}" if (most := max(size.gpus or 0 for size in sizes)) else "none"
+        most = max(size.gpus or 0 for size in sizes)
+        has = f"at most {most}" if most else "none in CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES or ZE_AFFINITY_MASK"
         return (
             f"needs {plural(gpus, 'GPU')}{each}, but a worker has {has}: {spread}lower `gpus`, or {more.format('gpus')}"
         )
