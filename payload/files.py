@@ -68,8 +68,9 @@ def stager_name(url: str) -> str:
 
 
 def _split(url: str) -> tuple[str, str]:
-    """Before and from its query. In a path, and in the name of an object, `?` is a letter like any other."""
-    head, mark, query = (url, "", "") if scheme_of(url) in ("", "s3", "rucio") else url.partition("?")
+    """Before and from its query. In a path or an object's name `?` is a letter, and SRM has its path behind one."""
+    whole = scheme_of(url).removeprefix(GFAL) in ("", "s3", "rucio", "gsiftp", "srm")
+    head, mark, query = (url, "", "") if whole else url.partition("?")
     return head, mark + query
 
 

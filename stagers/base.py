@@ -5,7 +5,6 @@ retrying and atomic placement are done above it. Many threads share one, and eac
 """
 
 import importlib
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from gapfit.payload.files import below, stager_name
+from gapfit.payload.extras import how_to_install
+from gapfit.payload.files import GFAL, STAGERS, below, scheme_of, stager_name
 from gapfit.stagers import StagingError
 from gapfit.stagers.credentials import Credentials
 
@@ -48,6 +48,13 @@ class Upload(NamedTuple):
     chunks: Callable[[], Iterator[bytes]]  # each call starts again
 
 
+def inside(folder: str, name: str) -> str:
+    """As `below`, but refuses a name that would be cut short, and so take another file's place."""
+    if "?" in name and STAGERS.get(scheme_of(folder).removeprefix(GFAL)) == "xrootd":
+        raise StagingError(f"XRootD cannot spell the `?` in {name!r}: rename the file, or use davs://")
+    return below(folder, name)
+
+
 class Stager(ABC):
     # Whether `write` shows a file whole or not at all. If not, it is given a temporary name, and `rename` follows.
     atomic: ClassVar[bool] = False
@@ -73,7 +80,7 @@ class Stager(ABC):
 
     def member(self, folder: str, name: str) -> str:
         """The URL of a name that `list` gave."""
-        return below(folder, name)
+        return inside(folder, name)
 
     def make_folder(self, url: str) -> None:  # noqa: B027
         """For an output that is an empty folder, which most storage cannot hold."""
@@ -107,6 +114,5 @@ class Stagers:
                 except ModuleNotFoundError as error:
                     if name not in _EXTRAS:
                         raise
-                    cure = f"install it with: {sys.executable} -m pip install 'gapfit[{name}]'"
-                    raise StagingError(f"that needs the module {error.name}: {cure}") from None
+                    raise StagingError(f"that needs the module {error.name}: {how_to_install(name)}") from None
             return self._made[name]

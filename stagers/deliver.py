@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gapfit.payload.files import Output, below, is_folder, is_glob, matches, parent_and_name
 from gapfit.stagers import CorruptError, LostOutputError, MissingError, PassingError, StagingError
-from gapfit.stagers.base import CHUNK, Stager, Upload
+from gapfit.stagers.base import CHUNK, Stager, Upload, inside
 from gapfit.stagers.cache import hashed
 from gapfit.stagers.checksums import Digest, kind_of
 from gapfit.stagers.meter import Meter
@@ -47,7 +47,7 @@ def _members(sandbox: str, name: str, url: str, above: tuple[str, ...] = ()) -> 
     if not names:
         yield Parcel(name, path if names is None else None, url)
     for member in names or ():
-        yield from _members(sandbox, f"{name}/{member}", below(url, member), (*above, path))
+        yield from _members(sandbox, f"{name}/{member}", inside(url, member), (*above, path))
 
 
 def parcels(sandbox: str, output: Output) -> list[Parcel]:
@@ -59,7 +59,7 @@ def parcels(sandbox: str, output: Output) -> list[Parcel]:
     # Below the folder, a match keeps its path from the first part of the name that varies.
     fixed = len(list(itertools.takewhile(lambda part: not is_glob(part), output.name.split("/")[:-1])))
     for match in names:
-        found += _members(sandbox, match, below(url, "/".join(match.split("/")[fixed:])) if is_folder(url) else url)
+        found += _members(sandbox, match, inside(url, "/".join(match.split("/")[fixed:])) if is_folder(url) else url)
     return found
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import urllib3
 from requests import Response
@@ -19,6 +19,7 @@ from gapfit.stagers.credentials import Credentials
 from gapfit.stagers.web import Web, check, explain, plain_url
 
 _DIGEST = {"Want-Digest": "adler32, sha-256;q=0.5, md5;q=0.3"}
+_LATER = (401, 429, 502, 503, 504)  # to OPTIONS, these say nothing of what the server can do
 _PROPERTIES = b'<?xml version="1.0"?><propfind xmlns="DAV:"><prop><resourcetype/></prop></propfind>'
 
 
@@ -30,6 +31,11 @@ def _checksum(response: Response) -> str | None:
             is_hex = kind == "adler32" or len(value) == files.DIGITS.get(kind)
             return files.checksum(f"{kind}:{value if is_hex else base64.b64decode(value).hex()}")
     return None
+
+
+def _is_xrootd(response: Response) -> bool:
+    """It takes and gives names without escapes, in MOVE and in listings."""
+    return response.headers.get("Server", "").lower().startswith("xrootd")
 
 
 def _is_packed(url: str, response: Response) -> bool:
@@ -117,6 +123,9 @@ class Http(Stager):
                     yield Reading(_entry(url, response), offset, _raw(response))
                     return
         with self._web.ask("GET", url, _DIGEST) as response:
+            if response.status_code == 500 and _is_xrootd(response):  # its answer when there is no file to sum
+                with self._web.ask("HEAD", url) as plain:
+                    check(plain)
             if check(response).status_code not in (200, 203):
                 raise PassingError(f"the server answered {response.status_code} {response.reason}, and not the file")
             yield Reading(_entry(url, response), 0, _chunks(url, response))
@@ -126,13 +135,19 @@ class Http(Stager):
         # A query may sign this name alone. And some servers cut the name that MOVE is given at one of these marks.
         if parts.query or re.search("[?#;]", unquote(parts.path)):
             return False
+        if "%" in plain_url(url):
+            with self._web.ask("OPTIONS", url) as response:
+                if response.status_code in _LATER:
+                    check(response)
+                if _is_xrootd(response):
+                    return False
         if parts.netloc not in self._is_dav and not parts.scheme.startswith("dav"):
             self._is_dav[parts.netloc] = self._offers_move(url)
         return parts.scheme.startswith("dav") or self._is_dav[parts.netloc]
 
     def _offers_move(self, url: str) -> bool:
         with self._web.ask("OPTIONS", url) as response:
-            if response.status_code in (401, 429, 502, 503, 504):
+            if response.status_code in _LATER:
                 check(response)
             if response.status_code != 404 or not urlsplit(url).path.strip("/"):
                 return "DAV" in response.headers or "MOVE" in response.headers.get("Allow", "")
@@ -198,9 +213,10 @@ def _members(response: Response) -> list[tuple[str, bool]]:
         root = ElementTree.fromstring(b"".join(_chunks("", response)))
     except (ElementTree.ParseError, ValueError) as error:
         raise StagingError(f"its listing cannot be read: {error}") from None
+    escape = quote if _is_xrootd(response) else str.strip
     return [
         (
-            _path(urljoin(response.url, it.findtext("{DAV:}href", "").strip())),
+            _path(urljoin(response.url, escape(it.findtext("{DAV:}href", "")))),
             it.find(".//{DAV:}collection") is not None,
         )
         for it in root.iter("{DAV:}response")
