@@ -20,6 +20,7 @@ from gapfit.payload.errors import GapfitError
 from gapfit.payload.model import Payload
 from gapfit.payload.states import State
 from gapfit.payload.units import format_duration, plural
+from gapfit.stagers.credentials import Credentials
 from gapfit.workspace.requests import Selection, Status, Why
 from gapfit.workspace.submit import submission
 
@@ -49,6 +50,16 @@ def _workspace(session: Session, settings: Settings) -> Iterator[Finding]:
     yield Finding("workspace", "warning" if kind in _MEMORY_ONLY or free < 1e9 else "ok", detail)
     if (budget := settings.budget_node_hours) is not None:
         yield Finding("budget", "ok" if spent < budget else "failed", f"{spent:g} of {budget:g} node-hours spent")
+
+
+def _credentials(settings: Settings) -> Iterator[Finding]:
+    """It renews what is due, as the launcher would."""
+    credentials = Credentials(settings.credentials)
+    problem = credentials.tend()
+    yield from (Finding("credentials", "ok", detail) for detail in credentials.good)
+    yield from (Finding("credentials", "warning", warning) for warning in credentials.warnings)
+    if problem:
+        yield Finding("credentials", "failed", problem)
 
 
 def _scheduler(settings: Settings) -> Iterator[Finding]:
@@ -96,6 +107,7 @@ def examine(session: Session, settings: Settings, patience: float | None) -> Ite
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "settings": lambda: _settings(settings),
         "workspace": lambda: _workspace(session, settings),
+        "credentials": lambda: _credentials(settings),
         "mpi": lambda: _trial("mpi", session.root, settings, Place([1, 1]), 60),
     }
     if settings.system != "local":

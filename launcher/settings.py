@@ -93,10 +93,6 @@ def _system(value: Any) -> str:
     return word if systems.is_built_in(word) else choice(*systems.names())(value)
 
 
-def switch(value: Any) -> bool:
-    return choice("true", "false")(value) == "true"
-
-
 def _caps(value: Any) -> list[Cap]:
     caps = []
     for entry in value if isinstance(value, list) else [value]:
@@ -118,7 +114,7 @@ def _budget(value: Any) -> float | None:
 
 CHECKS: dict[str, fields.Check] = {
     "system": _system,
-    "yield": switch,
+    "yield": fields.switch,
     "yield_grace": parse_duration,
     "limits": _caps,
     "mode": choice("backfill", "queue"),
@@ -154,7 +150,10 @@ def located(path: str | None, table: str = "batch") -> Iterator[None]:
         if path is None:
             raise
         document = Toml(path)
-        raise at(path, document.line_of(error.field, document.line_of(table)), error) from None
+        line, last = document.line_of(table), None
+        for key in error.field.split("."):  # through nested tables. A repeated name is the next table of that name
+            line, last = document.line_of(key, line + (key == last)), key
+        raise at(path, line, error) from None
 
 
 def _build(table: dict[str, Any], path: str) -> Settings:

@@ -1,4 +1,4 @@
-"""Which variables belong to an enclosing batch job or MPI job, and so must not be handed on."""
+"""Which variables belong to an enclosing batch job or MPI job, or are credentials, and so must not be handed on."""
 
 import os
 import re
@@ -12,13 +12,19 @@ _MPI = re.compile(
     rb"|OMPI_(COMM_WORLD|UNIVERSE|APP_CTX|NUM_APP|FIRST_RANKS|COMMAND|ARGV|FILE_LOCATION|MCA_(orte|ess|pmix))"
 )
 _OURS = re.compile(rb"GAPFIT_(TOKEN|ID|ATTEMPT|SANDBOX|SUBMIT_DIR)$")
+# Stagers use these, on the login node.
+_CREDENTIALS = re.compile(
+    rb"(BEARER_TOKEN(_FILE)?|(X509_USER|RUCIO_CLIENT)_(PROXY|CERT|KEY)"
+    rb"|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|SECURITY_TOKEN))$"
+)
 # These say how to reach the cluster, not which job we are in.
 _CLUSTER = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT")
 
 
 def outside_mpi() -> dict[bytes, bytes]:
     """Our environment, fit for starting a new MPI job."""
-    return {name: value for name, value in os.environb.items() if not (_MPI.match(name) or _OURS.match(name))}
+    dropped = (_MPI, _OURS, _CREDENTIALS)
+    return {name: value for name, value in os.environb.items() if not any(kind.match(name) for kind in dropped)}
 
 
 def outside_job() -> dict[bytes, bytes]:

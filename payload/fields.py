@@ -45,6 +45,12 @@ def filled(value: Any) -> str:
     return checked
 
 
+def switch(value: Any) -> bool:
+    if (word := text(value).strip().lower()) not in ("true", "false"):
+        raise InputError(f"{value!r} is not supported: {suggest(word, ('true', 'false'))}")
+    return word == "true"
+
+
 def words(value: Any) -> list[str]:
     if not isinstance(value, list):
         raise InputError(f'expected a list of words, like ["one", "two"], not {value!r}')

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gapfit.launcher.rules.model import OPTIONS, Rules, Scope
-from gapfit.launcher.settings import CHECKS, Cap, choice, switch
+from gapfit.launcher.settings import CHECKS, Cap, choice
 from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.text import Toml, at
@@ -70,7 +70,7 @@ _TOP: dict[str, fields.Check] = {
     **dict.fromkeys((*_KINDS, "launcher"), fields.table),
 }
 _LAUNCHER: dict[str, fields.Check] = {
-    "paused": switch,
+    "paused": fields.switch,
     "reason": fields.filled,
     "min_poll": fields.duration,
     **{name: CHECKS[name] for name in (*CEILINGS, "mode", "yield")},
