@@ -5,8 +5,11 @@ import errno
 import os
 import re
 import shutil
+import signal
 from collections.abc import Iterator
 from urllib.parse import quote
+
+import tenacity
 
 from gapfit.payload import files
 from gapfit.payload.errors import InputError
@@ -18,14 +21,22 @@ from gapfit.stagers.programs import ExitError, Program
 _LIMIT = 10 * TIMEOUT  # SRM queues its requests, and a server may read a whole file to sum it
 _SLOWEST = 250_000  # bytes a second. An upload shows no progress, so it is given the time that this would take
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EBADE)
+_VAGUE = (errno.EIO, errno.ECOMM)  # for any answer that gfal does not know
 _PASSING = (
-    *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EPIPE, errno.ECOMM, errno.ETIMEDOUT, errno.ECANCELED),
+    *(errno.EAGAIN, errno.EBUSY, errno.EPIPE, errno.ETIMEDOUT, errno.ECANCELED),
     *(errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH),
+    *(-signal.SIGABRT, -signal.SIGSEGV),  # its GridFTP client crashes now and then
 )
 # Local files are descriptors, since gfal would read their names as URLs. Its own chatter must not mix with the data.
 _TO_PIPE = ("sh", "-c", 'exec "$@" 3>&1 >/dev/null', "sh")
 _FROM_FILE = ("sh", "-c", 'exec 3<"$1"; shift; exec "$@"', "sh")
 _LOCAL = "file:///dev/fd/3"
+# At once, since a large folder takes so many calls that one of them would crash in each try at it.
+_despite_crashes = tenacity.retry(
+    retry=tenacity.retry_if_exception_message(match=r"gfal-\w+ exited -"),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
 
 
 def _address(url: str) -> str:
@@ -68,15 +79,25 @@ class Gfal(Stager):
         with self._program(tool, url, *options, "--", _address(url), *after) as program:
             return program.run()
 
+    def _checksum(self, url: str) -> str | None:
+        """Not every server has one, but a passing fault must not leave a file unchecked."""
+        with self._program("gfal-sum", url, "--", _address(url), "adler32") as program:
+            try:
+                return files.checksum(f"adler32:{program.run().strip().rpartition(' ')[2]}")
+            except InputError:
+                return None
+            except ExitError as error:
+                if error.status in _PASSING:
+                    raise
+                return None
+
+    @_despite_crashes
     def stat(self, url: str) -> Entry:
         said = self._run("gfal-stat", url)
         if not (found := re.search(r"^ *Size: (\d+)\t(.*)$(?s:.*)^Modify: (.*)$", said, re.MULTILINE)):
             raise StagingError("gfal-stat gave no size")
-        folder, checksum = found[2] == "directory", None
-        if not folder:
-            with contextlib.suppress(StagingError, InputError):  # not every server has one
-                digits = self._run("gfal-sum", url, after=("adler32",)).strip().rpartition(" ")[2]
-                checksum = files.checksum(f"adler32:{digits}")
+        folder = found[2] == "directory"
+        checksum = None if folder else self._checksum(url)
         return Entry(int(found[1]), f"{found[1]} {found[3]} {checksum}", checksum, folder)
 
     @contextlib.contextmanager
@@ -93,6 +114,7 @@ class Gfal(Stager):
         with self._program("gfal-copy", url, *arguments, before=(*_FROM_FILE, upload.path), limit=limit) as program:
             program.run()
 
+    @_despite_crashes
     def list(self, url: str) -> dict[str, bool]:
         lines = self._run("gfal-ls", url, options=("--all", "--long", "--time-style=long-iso", "--color=never"))
         found = re.findall(r"^(.).*? \d{4}-\d\d-\d\d \d\d:\d\d (.*)\t$", lines, re.MULTILINE)
@@ -129,7 +151,7 @@ def _translated(note: str) -> Iterator[None]:
             raise MissingError(str(error)) from None
         if error.status in _REFUSED or (note and re.search("(?i)credential|auth|proxy", str(error))):
             raise CredentialError(f"{error}{note}") from None
-        if error.status in _PASSING:
+        if error.status in _PASSING + _VAGUE:
             raise PassingError(str(error)) from None
         raise
 

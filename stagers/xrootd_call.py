@@ -14,7 +14,7 @@ from XRootD import client
 from XRootD.client.flags import DirListFlags, OpenFlags, QueryCode, StatInfoFlags
 
 _BLOCK = 4 << 20
-_REDIRECT = 401
+_REDIRECT, _CONNECTION = 401, range(100, 300)
 
 
 def _answer(**fields: Any) -> None:
@@ -40,6 +40,8 @@ def _describe(server: Any, path: str, info: Any) -> None:
     folder, checksum = bool(info.flags & StatInfoFlags.IS_DIR), b""
     if not folder:
         status, said = server.query(QueryCode.CHECKSUM, path)
+        if status.code in _CONNECTION:  # a passing fault must not leave a file unchecked
+            _checked((status, said))
         checksum = said if status.ok else b""
     words = checksum.rstrip(b"\0").decode(errors="replace").split()
     _answer(size=info.size, modified=info.modtime, folder=folder, checksum=":".join(words))

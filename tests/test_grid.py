@@ -109,7 +109,7 @@ def findings(user, code):
 )
 def test_files_move_both_ways_with_a_proxy(user, servers, place, url, store):
     proxy = user.proxy()
-    user.credentials(proxy_for())
+    user.credentials(proxy_for(), patience="2m")  # gfal crashes now and then
     there_and_back(user, f"{url.format(servers=servers)}/{place}")
     assert files_in(servers / store / place) == {f"tree/{BIG}": DATA, f"tree/sub/{ODD}": b"odd\n"}
     assert_nowhere(user, key_line(proxy))
@@ -145,6 +145,18 @@ def test_a_proxy_follows_no_redirect_to_a_host_that_it_is_not_set_for(user, serv
     user.credentials(("[credentials]", {"gfal_redirects": True}), proxy_for("localhost", "127.0.0.1"))
     run(user, fetch("door", door), fetch("gfal", gfal), send("up", f"{door}.copy"))
     assert (servers / "xrootd" / f"{place}.copy").read_bytes() == DATA
+
+
+def test_a_gfal_that_crashes_is_tried_again_and_leaves_nothing_unchecked(user, servers, place):
+    (servers / "gridftp" / place).write_bytes(DATA)
+    once = f"mkdir {user.folder}/crashed && kill -ABRT $$"
+    user.write("bin/gfal-sum", f"#!/bin/sh\nulimit -c 0; {once}\necho $* 00000001\n")
+    (user.folder / "bin/gfal-sum").chmod(0o755)
+    user.env["PATH"] = f"{user.folder}/bin:{user.env['PATH']}"
+    user.proxy()
+    user.credentials(proxy_for(), patience="2m")
+    rows = run(user, fetch("one", f"gsiftp://localhost:12811{servers}/gridftp/{place}"), code=1)
+    assert "should be adler32:00000001" in rows["one"]["error"]
 
 
 def test_a_name_that_xrootd_would_cut_short_is_refused(user, servers, place):
