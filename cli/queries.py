@@ -1,6 +1,7 @@
 """status, list, show, logs and why."""
 
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -103,7 +104,9 @@ def list_(
     for page in pages:
         for it in page:
             wall = None if it.wall_seconds is None else format_duration(it.wall_seconds)
-            rows.append((it.id, it.state, it.exit_code, it.attempts, wall, it.host, label(it), plain(it.error or "")))
+            others = len({rank.host for rank in it.processes} - {it.host, None})
+            host = f"{it.host}+{others}" if others else it.host
+            rows.append((it.id, it.state, it.exit_code, it.attempts, wall, host, label(it), plain(it.error or "")))
         print(table(rows))
         rows = []
 
@@ -232,9 +235,10 @@ def logs(
                 f"there is no attempt {attempt}: payload {detail.summary.id} has had {len(detail.history)}"
             )
         first = first or len(detail.history)
+        ranks = range(detail.payload.ranks if detail.payload.streams == Streams.LOCAL else 0)
         for _, sandbox in detail.history[max(first - 1, 0) : attempt]:
-            for name, sink in sinks.items():
-                path = f"{sandbox}/{name}"
+            for (name, sink), ending in itertools.product(sinks.items(), ["", *(f".{rank}" for rank in ranks)]):
+                path = f"{sandbox}/{name}{ending}"
                 offsets[path] = _copy_from(path, offsets.get(path, 0), sink)
         if not (follow and detail.summary.state in UNFINISHED):
             break

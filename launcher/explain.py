@@ -3,11 +3,13 @@
 import time
 from collections import Counter
 
+from gapfit.launcher.pilots.demand import footprint
 from gapfit.launcher.pilots.service import SILENCE, Pilots
 from gapfit.launcher.snapshot import hindrance
 from gapfit.payload.states import ACTIVE, UNFINISHED, UNSTARTED, State
-from gapfit.payload.units import format_duration, plural
+from gapfit.payload.units import format_duration, format_size, plural
 from gapfit.workspace.lease import Role
+from gapfit.workspace.needs import Need
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.queries import launcher_status
 from gapfit.workspace.records import TRIAL, Launcher, Pilot, PilotState, Reach, Shape
@@ -35,6 +37,18 @@ def _blocker(store: Store, shape: Shape, reach: Reach | None) -> str | None:
         cure = "mend the cause, then use `gapfit retry` or --keep-going"
         return f"campaign {campaign.name} is paused, because its first {TRIAL} results all failed: {cure}"
     return hindrance(shape, reach) if reach else None
+
+
+def _awaited(store: Store, shape: Shape) -> str | None:
+    """What it waits for in a pilot, where a free core is not enough."""
+    need = footprint(store, shape)
+    if need == Need():
+        return None
+    memory = max(need.memory, need.guess)
+    amounts = [plural(need.cores, "core"), need.gpus and plural(need.gpus, "GPU"), memory and format_size(memory)]
+    each = " and ".join(amount for amount in amounts if amount)
+    nodes = f" on {plural(need.nodes, 'node')}" if need.nodes else ""
+    return f"{need.ranks} ranks at once{nodes}, each with {each}" if need.ranks > 1 else f"{each} on one node"
 
 
 def _about_pilot(store: Store, pilot: Pilot) -> str:
@@ -67,14 +81,17 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
     counts = tally(store, match)
     absent = absence(launcher_status(store, owner.holder))
     reach = request.reach or (launcher.reach if launcher and launcher.process == owner.holder.process else None)
-    states, blocked = Counter[State](), Counter[str]()
+    states, blocked, awaited = Counter[State](), Counter[str](), Counter[str]()
     for (state, shape), count in counts.items():
         states[state] += count
         # A lent pilot goes by `time` as it stands, even if a cut has set it.
         kind = store.shapes[shape]._replace(cut=False) if request.reach else store.shapes[shape]
         if state == State.READY and (blocker := _blocker(store, kind, reach)):
             blocked[blocker] += count
+        elif state == State.ASSIGNED and (room := _awaited(store, kind)):
+            awaited[room] += count
     reasons = [f"{plural(count, 'payload')} cannot start: {blocker}." for blocker, count in blocked.items()]
+    reasons += [f"Waiting in a pilot for room for {it}: {plural(n, 'payload')}." for it, n in awaited.most_common(3)]
     if pilots.staging and any(states[state] for state in UNFINISHED):
         reasons += pilots.staging.reasons()
     live = [pilot for pilot in store.pilots.values() if pilot.live]

@@ -91,12 +91,19 @@ def test_a_wide_payload_starts_while_narrow_ones_still_wait(user):
     first = user.json("list", "--state", "running")
     user("submit", user.payloads({"name": "wide", "command": "true", "ranks": 4}, name="wide.jsonl"))
     until(lambda: user.json("show", "wide")["state"] == "assigned")
+    assert "room for 4 ranks at once, each with 1 core: 1 payload" in user("why", "wide").stdout
     user("signal", "CONT", first[0]["id"])  # a round trip, so that the pilot has the wide one by now
     for row in first:
         user.write(f"turn{row['id']}", "")
         until(lambda row=row: user.json("show", row["id"])["state"] == "finished")
     until(lambda: user.json("show", "wide")["state"] == "finished")
     assert user.counts()["finished"] == 5
+
+
+def test_logs_gathers_the_streams_that_ranks_wrote_by_themselves(user):
+    command = "echo out $GAPFIT_RANK; echo err $GAPFIT_RANK >&2"
+    user("run", user.payloads({"command": command, "ranks": 3, "streams": "local"}), *TWO_NODES)
+    assert user.json("logs", 1) == {"stdout": "out 0\nout 1\nout 2\n", "stderr": "err 0\nerr 1\nerr 2\n"}
 
 
 def test_a_group_that_cannot_fit_says_why_and_the_rest_run(user):
@@ -123,6 +130,7 @@ def test_on_slurm_one_pilot_runs_an_mpi_program_a_mixed_group_and_single_cores_a
     rows = user.by_name()
     assert printed(user, rows["mpi"]) == heat_lines(5)
     assert [rank["host"] for rank in rows["mpi"]["processes"]] in (["n1", "n1", "n2", "n2"], ["n2", "n2", "n1", "n1"])
+    assert f"{rows['mpi']['host']}+1" in user("list", "mpi").stdout
     assert printed(user, rows["mixed"]) == ["1", "ocean"]
     assert [(row["pilot"], row["attempts"]) for row in user.json("list")] == [(1, 1)] * 4
 
