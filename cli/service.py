@@ -71,10 +71,12 @@ def doctor(
 
 def gaps(folder: o.Dir = o.DEFAULT_DIR, config: o.Config = None, as_json: o.Json = False) -> None:
     """The free gaps now: how many nodes are free for how long."""
+    from gapfit.launcher.rules.ceilings import hold
+
     if (settings := load_settings(config)).path is None:
         settings = Settings(system=systems.scheduler() or "local")
     with located(settings.path):
-        view = systems.open_batch(settings).view(Session(folder).call(Status()).pilot_prefix)
+        view = systems.open_batch(hold(settings).settings).view(Session(folder).call(Status()).pilot_prefix)
     found = staircase(view.steps, time.time())
     emit(found) if as_json else print("\n".join(map(gap_text, found)) or "No node is free.")
 

@@ -9,6 +9,7 @@ import time
 
 from gapfit.launcher.batch.base import BatchError, NoCommandError
 from gapfit.launcher.batch.systems import open_batch
+from gapfit.launcher.rules.ceilings import hold
 from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError
@@ -28,7 +29,7 @@ def check_settings(settings: Settings) -> None:
     """Refuse what the scheduler does not have. If it is down for now, the launcher will wait for it."""
     with located(settings.path):
         try:
-            open_batch(settings).machine()
+            open_batch(hold(settings).settings).machine()
         except BatchError as error:
             if isinstance(error, NoCommandError):
                 raise

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.place import Place, refuse_login_node
 from gapfit.launcher.planner.limits import Limits
+from gapfit.launcher.rules.ceilings import Ruling, hold, rules_file
 from gapfit.launcher.run import Run
 from gapfit.launcher.session import Session
 from gapfit.launcher.settings import Settings, located
@@ -51,14 +52,23 @@ def _workspace(session: Session, settings: Settings) -> Iterator[Finding]:
         yield Finding("budget", "ok" if spent < budget else "failed", f"{spent:g} of {budget:g} node-hours spent")
 
 
-def _scheduler(settings: Settings) -> Iterator[Finding]:
-    with located(settings.path):
-        machine = open_batch(settings).machine()
-    limits = Limits(settings, machine)
+def _site(ruling: Ruling) -> Iterator[Finding]:
+    if ruling.paused:
+        yield Finding("site", "failed", f"no pilot is submitted: {ruling.paused}")
+    elif path := rules_file():
+        yield Finding("site", "ok", f"{path}: {'; '.join(ruling.notes) or 'the settings are within its rules'}")
+
+
+def _scheduler(own: Settings) -> Iterator[Finding]:
+    with located(own.path):
+        machine = open_batch(hold(own).settings).machine()
+    ruling = hold(own, machine.queue)  # which may have a part for the scheduler's default queue
+    limits = Limits(settings := ruling.settings, machine)
     sizes = ", ".join(f"{plural(size.nodes, 'node')} with {plural(size.cores, 'core')}" for size in machine.sizes)
     detail = f"{settings.mode} mode in {machine.queue}: {sizes}; pilots of up to {format_duration(limits.longest)}"
     yield Finding("scheduler", "ok", detail)
     yield from (Finding("scheduler", "warning", warning) for warning in machine.warnings)
+    yield from _site(ruling)
 
 
 def _trial(check: str, root: Path, settings: Settings, place: Place | None, patience: float) -> Iterator[Finding]:
@@ -95,10 +105,12 @@ def examine(session: Session, settings: Settings, patience: float | None) -> Ite
     """Stops at the first failure, since each check needs those before it. No `patience` means no batch pilot."""
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "settings": lambda: _settings(settings),
-        "workspace": lambda: _workspace(session, settings),
+        "workspace": lambda: _workspace(session, hold(settings).settings),
         "mpi": lambda: _trial("mpi", session.root, settings, Place([1, 1]), 60),
     }
-    if settings.system != "local":
+    if settings.system == "local":
+        checks["site"] = lambda: _site(hold(settings))
+    else:
         checks["scheduler"] = lambda: _scheduler(settings)
         if patience:
             brief = replace(settings, min_time=min(120, settings.max_time), max_time=min(120, settings.max_time))

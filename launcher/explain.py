@@ -90,7 +90,8 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
             stuck = not live
         elif launcher and not absent and (could_start or any(states[state] for state in UNSTARTED[1:])):
             reasons += _about_launcher(launcher)
-            stuck = not (active or live) and (launcher.refused or launcher.failures >= GIVE_UP_AFTER)
+            hopeless = launcher.refused or launcher.clashes or launcher.failures >= GIVE_UP_AFTER
+            stuck = not (active or live) and hopeless
         reasons += [_about_pilot(store, pilot) for pilot in live]
         reasons = reasons or ["The launcher will plan at its next poll."]
     if not any(states[state] for state in UNSTARTED):

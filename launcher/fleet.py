@@ -125,10 +125,15 @@ class Fleet(Service):
                 self._jobs.batch = batch if ruling.settings.system == "local" else open_batch(ruling.settings)
                 self._surveys.hurry(forget=True)
             except InputError as error:
-                ruling = Ruling(self._settings, f"the site's rules do not go with these settings: {error}")
+                ruling = Ruling(
+                    self._settings, f"these settings and the site's rules clash: {error}", clashes=True
+                )
         if ruling.paused and ruling.paused != self._ruling.paused:
             log.warning("no pilot is submitted: %s", ruling.paused)
         self._ruling, self._jobs.batch.settings = ruling, ruling.settings
+        self._record.clashes = ruling.clashes
+        if ruling.paused:
+            self._record.notes = [ruling.paused]
 
     def _consider_survey(self) -> None:
         store, record, surveys, interval = self._store, self._record, self._surveys, self._jobs.batch.interval
@@ -148,8 +153,6 @@ class Fleet(Service):
         resting = record.failures and time.time() < record.failed_at + back_off
         wanted = due and not (self.halted or resting) and bool(snapshot.demand(store, record.reach))
         may_grow = wanted and not self._ruling.paused
-        if wanted and self._ruling.paused:
-            record.notes = [self._ruling.paused]
         if own or may_grow or self._jobs.lingering:
             self._question = Question(may_grow or (bool(own) and not self._is_leaving()), staged, may_grow)
         else:

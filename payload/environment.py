@@ -5,7 +5,7 @@ import re
 
 from gapfit.payload.model import Origin
 
-_SCHEDULER = re.compile(rb"SLURM_|SLURMD_|SRUN_|PBS_|SGE_")
+_SCHEDULER = re.compile(rb"SLURM_|SLURMD_|SRUN_|PBS_|SGE_|(PE_HOSTFILE|NSLOTS|NHOSTS|NQUEUES)$")
 # A program that inherits these joins the outer MPI job, and hangs it. The user's own MPI options stay.
 _MPI = re.compile(
     rb"PMI_|PMIX_|PRTE_|HYDI_|HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA)|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE"
@@ -28,4 +28,8 @@ def outside_job() -> dict[bytes, bytes]:
 
 def current_origin() -> Origin:
     """What the payloads of a submission from this process start with."""
-    return Origin(os.getcwd(), {name: value for name, value in outside_job().items() if name not in _CLUSTER})
+    env = {name: value for name, value in outside_job().items() if name not in _CLUSTER}
+    # PBS sets both to the job's cores on the node. Each payload would start that many threads.
+    if b"PBS_JOBID" in os.environb and env.pop(b"NCPUS", None) == env.get(b"OMP_NUM_THREADS", b""):
+        del env[b"OMP_NUM_THREADS"]
+    return Origin(os.getcwd(), env)

@@ -20,19 +20,32 @@ class Grid:
         if not daemons or os.geteuid():
             reason = "needs root, and the packages gridengine-master, gridengine-exec and python3-venv"
             (pytest.fail if os.environ.get("REQUIRE_GRIDENGINE") else pytest.skip)(reason)
-        programs = request.getfixturevalue("public_programs")
+        self._programs = request.getfixturevalue("public_programs")
         folder = Path(tempfile.mkdtemp(dir=request.getfixturevalue("public")))
         folder.chmod(0o755)
         self.folder = folder / "sge"
         request.addfinalizer(lambda: self.testbed("stop"))
         self.testbed("start")
-        self.user, self.other, self.root = (self._user(folder, name, programs) for name in ("nobody", "daemon", "root"))
+        self.user, self.other, self.root = map(self._user, ("nobody", "daemon", "root"))
+        self.undo = contextlib.ExitStack()
 
-    def _user(self, folder, name, programs):
-        home = folder / name
-        (home / "bin").mkdir(parents=True)
+    def _user(self, name):
+        home = Path(tempfile.mkdtemp(dir=self.folder.parent))
+        (home / "bin").mkdir()
         shutil.chown(home, name)
-        return User(home, ["bash", TESTBED, "run", self.folder, name], f"{home}/bin:{programs}")
+        return User(home, ["bash", TESTBED, "run", self.folder, name], f"{home}/bin:{self._programs}")
+
+    def reset(self):
+        """No jobs, the first configuration, and a user in a new folder."""
+        self.user.clean_up()
+        self.root.shell("qdel", "-f", "-u", "*", code=None)
+        self.undo.close()
+        until(lambda: not self.states("*") and not self.root.shell("qselect", "-qs", "duE", code=None).stdout)
+        self.user = self._user("nobody")
+
+    def administer(self, command, undo):
+        self.root.shell(*command.split())
+        self.undo.callback(self.root.shell, *undo.split())
 
     def testbed(self, verb, *arguments):
         subprocess.run(["bash", TESTBED, verb, self.folder, *arguments], check=True)
@@ -42,15 +55,23 @@ class Grid:
 
     def change(self, show, modify, **values):
         """Edit one of the master's configurations, as `qconf SHOW` prints it and `qconf MODIFY` reads it."""
+        self.undo.callback(self._load, modify, self._edited(show))
+        self._load(modify, self._edited(show, **values))
+
+    def _edited(self, show, **values):
         text = self.root.shell("qconf", *show.split()).stdout
         for name, value in values.items():
             text, found = re.subn(rf"^{name} .*$", f"{name} {value}", text, flags=re.MULTILINE)
             assert found, name
-        self.root.shell("qconf", modify, self.root.write("global", text))
+        return text
+
+    def _load(self, option, text):
+        self.root.shell("qconf", option, self.root.write("global", text))
 
     def add_environment(self, name, rule):
-        self.change("-sp mpi", "-Ap", pe_name=name, allocation_rule=rule)
-        self.root.shell("qconf", "-aattr", "queue", "pe_list", name, "all.q")
+        self._load("-Ap", self._edited("-sp mpi", pe_name=name, allocation_rule=rule))
+        self.undo.callback(self.root.shell, "qconf", "-dp", name)
+        self.administer(f"qconf -aattr queue pe_list {name} all.q", f"qconf -dattr queue pe_list {name} all.q")
 
     @contextlib.contextmanager
     def down(self):

@@ -5,11 +5,11 @@ import math
 import pytest
 from replay import Replay, Reply, recorded
 
-from gapfit.launcher.batch import gridengine_status, moab, torque_status
+from gapfit.launcher.batch import gridengine_status, moab, systems, torque_status
 from gapfit.launcher.batch.base import BatchError, JobState, Order, QueueFullError, RefusedError
 from gapfit.launcher.batch.gridengine import GridEngine
 from gapfit.launcher.batch.moab import Window
-from gapfit.launcher.batch.pbs_site import user_name
+from gapfit.launcher.batch.submitter import user_name
 from gapfit.launcher.batch.torque import Torque
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
@@ -173,6 +173,14 @@ def test_grid_engine_answers_when_it_is_down_but_not_when_it_was_never_set_up(re
     assert GridEngine.answers()
     replay.on("qconf", Reply(stderr='error: cell directory "/var/lib/gridengine/default" doesn\'t exist', status=1))
     assert not GridEngine.answers()
+
+
+def test_a_serial_job_on_a_host_that_the_master_refuses_is_still_an_allocation(replay, monkeypatch):
+    replay.on("qstat", Reply(stderr='denied: host "n1" is neither submit nor admin host', status=1))
+    monkeypatch.setenv("JOB_ID", "7")
+    assert systems.allocation() is None
+    monkeypatch.setenv("SGE_JOB_SPOOL_DIR", "/spool/7.1")
+    assert systems.allocation() == ("gridengine", [1], None, [])
 
 
 def test_a_half_written_pass_loses_no_planned_start():

@@ -17,9 +17,15 @@ pytestmark = pytest.mark.xdist_group("gridengine")
 PREFIX = "gapfit-test-"
 
 
-@pytest.fixture
-def grid(request):
+@pytest.fixture(scope="module")
+def master(request):
     return Grid(request)
+
+
+@pytest.fixture
+def grid(master):
+    yield master
+    master.reset()
 
 
 def held(count):
@@ -48,9 +54,9 @@ def bed_of(grid):
     return Bed(grid.user, system="gridengine", nodes=4, cores=4, down=grid.down, full=full, **cases)
 
 
-@pytest.fixture(scope="class")
-def bed(request):
-    return bed_of(Grid(request))
+@pytest.fixture
+def bed(grid):
+    return bed_of(grid)
 
 
 class TestGridEngine(Contract):
@@ -133,8 +139,8 @@ def test_run_inside_a_job_uses_its_uneven_slots_and_keeps_to_its_time(grid):
 def test_gaps_and_limits_follow_the_site_and_the_settings(grid):
     user, bed = grid.user, bed_of(grid)
     grid.occupy("-l h=n1")
-    grid.root.shell("qmod", "-d", "all.q@n4")
-    grid.root.shell("qconf", "-mattr", "exechost", "complex_values", "slots=3", "n3")
+    grid.administer("qmod -d all.q@n4", "qmod -e all.q@n4")
+    grid.administer(*(f"qconf {verb} exechost complex_values slots=3 n3" for verb in ("-mattr", "-dattr")))
 
     def free(**settings):
         return sorted((step.cores, step.nodes) for step in bed.ask("view", PREFIX, settings=settings).steps)
@@ -153,7 +159,7 @@ def test_gaps_and_limits_follow_the_site_and_the_settings(grid):
         bed.ask("machine", settings={"cores": 5})
 
     start = time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + 900))
-    grid.root.shell("qrsub", "-a", start, "-d", "600", "-q", "all.q@n2")
+    grid.administer(f"qrsub -a {start} -d 600 -q all.q@n2", "qrdel -u root")
     ends = {step.cores: step.until for step in bed.ask("view", PREFIX).steps}
     assert ends == {3: None, 4: pytest.approx(time.time() + 840, abs=30)}
 
@@ -229,7 +235,7 @@ def test_no_recorded_failure_drops_or_doubles_a_pilot(grid):
     with spoiled("qstat", "err-down-qstat"):
         until(lambda: len(user.lines("err-down-qstat")) >= 3)
         assert "Connection refused" in user("why").stdout
-    assert list(grid.states()) == ["1"]
+    assert len(grid.states()) == 1
     user.write("go", "")
     user("wait")
     assert_each_ran_once(user, 8)

@@ -9,7 +9,7 @@ from replay import Reply, recorded
 
 from gapfit.launcher.batch.base import BatchError, JobState, Order, RefusedError
 from gapfit.launcher.batch.pbs import Pbs
-from gapfit.launcher.planner.limits import staircase
+from gapfit.launcher.planner.limits import Limits, staircase
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
 
@@ -152,7 +152,7 @@ def test_limits_come_from_the_server_and_from_behind_a_routing_queue(site):
     route, large = pbs(queue="route").machine(), pbs(queue="large").machine()
     assert (route.min_nodes, route.max_nodes, route.max_seconds, route.max_jobs) == (1, 6, 48 * 3600, 20)
     assert (large.min_nodes, large.max_pilots, large.max_jobs) == (4, 2, 30)
-    assert route.warnings == ["no job in route may be shorter than 10m: raise `min_time`"]
+    assert [Limits(Settings(), machine).shortest for machine in (route, large)] == [600, 3600]
     assert gaps(site, queue="route") == STAIRCASE
 
 

@@ -34,6 +34,7 @@ def test_the_workspace_is_private_and_may_have_any_name(user):
 
 def test_a_payload_gets_its_submitters_environment_less_what_belongs_to_others(user):
     user.env |= {"MINE": "kept", "PBS_JOBID": "7", "PMI_RANK": "3", "PMIX_RANK": "3", "GAPFIT_TOKEN": "secret"}
+    user.env |= {"NCPUS": "64", "OMP_NUM_THREADS": "64", "PE_HOSTFILE": "/none", "NSLOTS": "64"}
     user("run", user.payloads({"command": ["env"], "env": {"OWN": "a b"}, "cores": 2}), "--slots", 2, "--workers", 2)
     [row] = user.json("list")
     env = dict(line.split("=", 1) for line in user.stdout(row).splitlines() if "=" in line)
@@ -41,6 +42,7 @@ def test_a_payload_gets_its_submitters_environment_less_what_belongs_to_others(u
     expected |= {"GAPFIT_SANDBOX": row["sandbox"], "GAPFIT_SUBMIT_DIR": str(user.folder)}
     assert expected.items() <= env.items()
     assert not [name for name in env if name.startswith(("PMI", "PBS", "SLURM", "HYD", "UCX", "GAPFIT_TOKEN"))]
+    assert env.keys().isdisjoint({"NCPUS", "PE_HOSTFILE", "NSLOTS"})
 
 
 def test_accents_survive_a_locale_that_has_none(user):

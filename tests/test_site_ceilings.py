@@ -103,6 +103,8 @@ def test_caps_by_size_are_merged(site):
 )
 def test_a_launcher_pauses_if_no_pilot_could_pass(site, rules, refused, reason, accepted):
     assert reason in site(rules, **refused).paused
+    assert site(rules, **refused).clashes
+    assert not site(f"{rules}\n[launcher]\npaused = true", **refused).clashes
     assert site(rules, **accepted).paused is None
 
 

@@ -134,6 +134,27 @@ def test_the_refusal_of_a_sites_filter_reaches_the_user(site):
     assert not site.jobs()
 
 
+def test_init_doctor_and_run_keep_to_the_sites_rules_so_that_its_filter_takes_every_pilot(site):
+    user = site.user
+    rules = 'require = ["account"]\ndefaults.queue = "debug"\n[queue.debug]\nmax_walltime = "20m"\n'
+    user.env["GAPFIT_SITE"] = path = str(user.folder / user.write("site.toml", rules))
+    site.filter(f"exec gapfit filter torque --rules {path}")
+    user("init")
+    assert 'queue = "debug"' in user.lines("gapfit.toml")
+    site.configure()
+    last = user.json("doctor", code=1)[-1]
+    assert (last["check"], "set `account`" in last["detail"]) == ("site", True)
+    done = user("run", user.commands(["true"]), code=1)
+    assert "set `account`" in done.stdout + done.stderr
+
+    site.configure(account="abc")
+    found = {finding["check"]: finding["detail"] for finding in user.json("doctor")}
+    assert found["site"] == f"{path}: the site sets `queue` to debug; the site sets `max_time` to 20m"
+    user("run", "work.txt")
+    asked = [(job["queue"], job["Resource_List"]["walltime"]) for job in site.jobs()]
+    assert asked == [("debug", "00:10:00"), ("debug", "00:20:00")]  # the trial is as short as the queue allows
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

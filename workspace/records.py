@@ -203,6 +203,7 @@ class Launcher(Struct):
     failure: str | None = None
     failed_at: float = 0.0
     refused: bool = False  # the scheduler said no, and will again
+    clashes: bool = False  # no pilot with these settings could pass the site's rules
 
 
 class Ledger(Struct):

@@ -19,8 +19,7 @@ from gapfit.launcher.batch.formats import granted, parse_seconds
 from gapfit.launcher.batch.gridengine_queue import Host, hosts_of, wanted
 from gapfit.launcher.batch.gridengine_site import FILL_UP, ONE_HOST, ROUND_ROBIN, Environment, Site, Wishes
 from gapfit.launcher.batch.gridengine_status import Entry, Listing, ask
-from gapfit.launcher.batch.pbs_site import user_name
-from gapfit.launcher.batch.variables import passed_on
+from gapfit.launcher.batch.submitter import passed_on, user_name
 from gapfit.launcher.batch.zones import Occupancy, build_queue
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Queue, Step, View
@@ -70,7 +69,10 @@ class GridEngine(BatchSystem):
             return None
         hostfile = os.environ.get("PE_HOSTFILE")
         cores = granted(Path(hostfile).read_text()) if hostfile else [1]
-        placed = (pair for pairs in status.listing().placed.values() for pair in pairs)
+        try:
+            placed = [pair for pairs in status.listing().placed.values() for pair in pairs]
+        except BatchError:  # the master answers only its submit and administration hosts
+            placed = []
         # The tasks of an array share their id, and the earliest end is a safe one for any of them.
         own = [(job, queue) for job, queue in placed if job.id == os.environ["JOB_ID"]]
         end = min(((job.start or time.time()) + (job.seconds or queue.limit) for job, queue in own), default=math.inf)
@@ -199,7 +201,7 @@ class GridEngine(BatchSystem):
         if order.least is not None and settings.min_nodes < order.nodes:
             slots = f"{settings.min_nodes * order.cores}-{slots}"
         options = {"-A": settings.account, "-p": LOWEST_PRIORITY if settings.backfill else None}
-        options |= {"-v": passed_on()}
+        options |= {"-v": ",".join(passed_on())}
         argv = [
             *(word for option, value in options.items() if value for word in (option, value)),
             *self._wishes.passed,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.formats import document
 from gapfit.launcher.batch.gridengine_status import ask, host_of, parse_config, unreached
-from gapfit.launcher.batch.pbs_site import user_name
+from gapfit.launcher.batch.submitter import user_name
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError, suggest
 

@@ -31,13 +31,12 @@ from gapfit.launcher.batch.pbs_output import (
     reservations,
 )
 from gapfit.launcher.batch.pbs_queue import LOWEST_PRIORITY, Workload, pilot_number
-from gapfit.launcher.batch.pbs_site import Site, is_reservation, job_limits, user_name
-from gapfit.launcher.batch.variables import passed_on
+from gapfit.launcher.batch.pbs_site import Site, is_reservation, job_limits
+from gapfit.launcher.batch.submitter import passed_on, user_name
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
-from gapfit.payload.units import format_duration
 
 _LATENCY = 10  # a submission starts a pass of the scheduler, though one may be under way
 _HOOK_REFUSED = 32  # a site's hook words its refusal as it likes
@@ -130,6 +129,7 @@ class Pbs(BatchSystem):
         return Machine(
             [Step(count, cores) for cores, count in sizes.items()],
             queue=site.queue,
+            min_seconds=site.bounds("walltime").least,
             max_seconds=_whole(site.bounds("walltime").most),
             min_nodes=max(int(nodes.least), 1),
             max_nodes=_whole(nodes.most),
@@ -142,9 +142,7 @@ class Pbs(BatchSystem):
         )
 
     def _warnings(self, site: Site, hosts: Hosts) -> list[str]:
-        warnings = []
-        if (least := site.bounds("walltime").least) > self.settings.min_time:
-            warnings.append(f"no job in {site.queue} may be shorter than {format_duration(least)}: raise `min_time`")
+        warnings: list[str] = []
         if not self.settings.backfill:
             return warnings
         if site.blind:
@@ -214,7 +212,7 @@ class Pbs(BatchSystem):
             *("-N", order.name, "-r", "n", "-j", "oe", "-o", os.devnull, "-l", limit),
             *self._wishes.resources(order.nodes, order.cores),
         ]
-        carried = [f"{name}={os.environ[name]}" for name in passed_on().split(",") if name]
+        carried = [f"{name}={value}" for name, value in passed_on().items()]
         values = {"cores": order.cores, "seconds": least, "exports": launch.quote(*carried)}
         script = launch.job_script("pbs", settings, order.folder, order.nodes, **values)
         try:

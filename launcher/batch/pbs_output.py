@@ -10,6 +10,7 @@ from typing import Any
 
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.formats import parse_seconds
 from gapfit.payload.environment import outside_job
 
 Record = dict[str, Any]  # a job, vnode, queue or server. Numbers are kept as text
@@ -102,10 +103,8 @@ def moment(text: str | None) -> float | None:
 
 
 def span(text: str | None) -> float | None:
-    """[[HH:]MM:]SS"""
-    if not re.fullmatch(r"\d+(:\d+){0,2}(\.\d*)?", text := text or ""):
-        return None
-    return float(sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
+    """Of an attribute that may be unset."""
+    return parse_seconds(text) if text and re.fullmatch(r"\d+(:\d+){0,2}(\.\d*)?", text) else None
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,8 @@ from functools import cache, cached_property
 from gapfit.launcher.batch import zones
 from gapfit.launcher.batch.pbs_nodes import Hosts, chunks
 from gapfit.launcher.batch.pbs_output import Record, described, end_of, moment, owner, span
-from gapfit.launcher.batch.pbs_site import Site, is_reservation, user_name
+from gapfit.launcher.batch.pbs_site import Site, is_reservation
+from gapfit.launcher.batch.submitter import user_name
 from gapfit.launcher.planner.model import Queue
 
 LOWEST_PRIORITY = "-1024"

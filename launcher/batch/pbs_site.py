@@ -1,27 +1,20 @@
 """A PBS server's queues: their limits, and the hosts that each may use."""
 
 import math
-import os
-import pwd
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 from gapfit.launcher.batch.base import BatchError
 from gapfit.launcher.batch.pbs_nodes import Chunk, Hosts, partition_of
 from gapfit.launcher.batch.pbs_output import Record, is_on, listing, span
+from gapfit.launcher.batch.submitter import user_name
 from gapfit.payload.errors import FieldError, suggest
 
 
 class Bounds(NamedTuple):
     least: float
     most: float
-
-
-@cache
-def user_name() -> str:
-    return pwd.getpwuid(os.getuid()).pw_name
 
 
 def is_reservation(queue: str) -> bool:

@@ -1,7 +1,5 @@
 """What seldom changes about a Slurm cluster: its partitions, its configuration, and this user's limits."""
 
-import os
-import pwd
 import re
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +7,7 @@ from typing import NamedTuple
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import BatchError
 from gapfit.launcher.batch.slurm_nodes import Wishes, expand
+from gapfit.launcher.batch.submitter import user_name
 from gapfit.payload.environment import outside_job
 from gapfit.payload.errors import FieldError, suggest
 
@@ -141,7 +140,7 @@ class Site:
         """The controller's own copy, in `scontrol show assoc_mgr`, has neither default QOS nor who preempts whom."""
         if not self.says("AccountingStorageType", "slurmdbd"):
             return Terms()
-        user, cluster = pwd.getpwuid(os.getuid()).pw_name, self._config.get("ClusterName", "")
+        user, cluster = user_name(), self._config.get("ClusterName", "")
         try:
             query = "user", f"name={user}", "withassoc", f"cluster={cluster}"
             associations = _table(*query, columns="defaultaccount,account,partition,maxsubmit,defaultqos,qos")

@@ -25,7 +25,7 @@ _BUILT_IN = {
     "slurm": _BuiltIn("Slurm", "sinfo", "SLURM_JOB_ID"),
     "pbs": _BuiltIn("Pbs", "pbsnodes", "PBS_JOBID"),
     "torque": _BuiltIn("Torque", "pbsnodes", "PBS_JOBID"),
-    "gridengine": _BuiltIn("GridEngine", "qhost", "PE_HOSTFILE"),
+    "gridengine": _BuiltIn("GridEngine", "qhost", "SGE_JOB_SPOOL_DIR"),
 }
 
 

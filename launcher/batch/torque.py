@@ -19,10 +19,9 @@ from gapfit.launcher.batch import moab, shell
 from gapfit.launcher.batch import torque_status as status
 from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
 from gapfit.launcher.batch.formats import granted, parse_seconds
-from gapfit.launcher.batch.pbs_site import user_name
+from gapfit.launcher.batch.submitter import passed_on, user_name
 from gapfit.launcher.batch.torque_queue import NEEDED, occupancy, wanted
 from gapfit.launcher.batch.torque_status import Entry, Node, Wishes, ask, directive
-from gapfit.launcher.batch.variables import passed_on
 from gapfit.launcher.batch.zones import build_queue
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Queue, Step, View
@@ -130,6 +129,7 @@ class Torque(BatchSystem):
         return Machine(
             [Step(len(usable), cores)],
             queue=self._queue,
+            min_seconds=self._limit("resources_min.walltime") or 0,
             max_seconds=self._limit("resources_max.walltime"),
             min_nodes=least or 1,
             max_nodes=most,
@@ -215,7 +215,7 @@ class Torque(BatchSystem):
         minutes, seconds = divmod(math.ceil(order.seconds), 60)
         resources = [":".join(shape), f"walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}"]
         resources += [f"mem={math.ceil(order.nodes * settings.memory / 2**20)}mb"] if settings.memory else []
-        defaults = {"-p": LOWEST_PRIORITY if settings.backfill else None, "-m": "n", "-v": passed_on()}
+        defaults = {"-p": LOWEST_PRIORITY if settings.backfill else None, "-m": "n", "-v": ",".join(passed_on())}
         directives = [
             *(f"#PBS {name} {value}" for name, value in defaults.items() if value and name not in self._wishes.options),
             *self._wishes.directives,

@@ -40,11 +40,13 @@ class Limits:
         # Nobody can give nodes back to a job that they cannot see, unless the scheduler takes them.
         unseen = BLIND_LIMIT if self.blind and not machine.preemptible else math.inf
         self._most = max(
-            self.round_down(min(settings.max_time, machine.max_seconds or math.inf, unseen)), machine.grain
+            self.round_down(min(settings.max_time, machine.max_seconds or math.inf, unseen)),
+            machine.grain,
+            machine.min_seconds,
         )
         widest = min(self.max_nodes, sum(size.nodes for size in machine.sizes))
         self.longest = max(map(self.cap, self.widths(widest, widest)), default=self._most)
-        self.shortest = min(self._round_up(settings.min_time), self.longest)
+        self.shortest = min(self._round_up(max(settings.min_time, machine.min_seconds)), self.longest)
 
     def round_down(self, seconds: float) -> float:
         return seconds // self._machine.grain * self._machine.grain

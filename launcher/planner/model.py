@@ -21,6 +21,7 @@ class Machine(Struct):
     sizes: list[Step]  # every node that a pilot could use, busy or not
     queue: str | None = None
     max_seconds: float | None = None
+    min_seconds: float = 0
     min_nodes: int = 1
     max_nodes: int | None = None
     max_pilots: int | None = None

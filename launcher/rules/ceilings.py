@@ -29,19 +29,20 @@ class Ruling(Struct, frozen=True):
     settings: Settings
     paused: str | None = None  # why no new pilot may be submitted
     notes: list[str] = []  # what was changed
+    clashes: bool = False  # the pause is for the user to end, with other settings
 
 
-def hold(settings: Settings, queue: str | None) -> Ruling:
+def hold(settings: Settings, queue: str | None = None) -> Ruling:
     """The user's own `settings`, within the rules as they are now. `queue` is where pilots go if they name none."""
     try:
-        if (path := _path()) is None:
+        if (path := rules_file()) is None:
             return Ruling(settings)
         return _apply(load_rules(path), settings, queue)
     except GapfitError as error:
         return Ruling(settings, f"the site's rules cannot be applied, so tell its operators: {error}")
 
 
-def _path() -> str | None:
+def rules_file() -> str | None:
     if path := os.environ.get("GAPFIT_SITE"):
         return os.path.abspath(path)
     try:
@@ -61,12 +62,15 @@ def _apply(rules: Rules, own: Settings, queue: str | None) -> Ruling:
                 options[name] = value
     scopes = rules.scopes({"queue": queue or "", **options})
     held = _shaped(_lowered(replace(own, **options), rules.launcher), scopes)
-    paused = _pause(rules, held, scopes)
+    clash = _clash(rules, held, scopes)
     if held.min_nodes > held.max_nodes:
         least, most = plural(held.min_nodes, "node"), held.max_nodes
-        paused = paused or f"the site wants at least {least} in a job here, and `max_nodes` is {most}"
+        clash = clash or f"the site wants at least {least} in a job here, and `max_nodes` is {most}"
         held = replace(held, min_nodes=most)
-    return Ruling(held, paused, _notes(own, held))
+    if rules.launcher.get("paused"):
+        reason = f": {rules.launcher['reason']}" if "reason" in rules.launcher else ""
+        return Ruling(held, f"the site has paused all launchers in {rules.path}{reason}", _notes(own, held))
+    return Ruling(held, clash, _notes(own, held), bool(clash))
 
 
 def _lowered(settings: Settings, ceilings: dict[str, Any]) -> Settings:
@@ -98,10 +102,7 @@ def _shaped(settings: Settings, scopes: list[Scope]) -> Settings:
     )
 
 
-def _pause(rules: Rules, settings: Settings, scopes: list[Scope]) -> str | None:
-    if rules.launcher.get("paused"):
-        reason = rules.launcher.get("reason")
-        return f"the site has paused all launchers in {rules.path}" + (f": {reason}" if reason else "")
+def _clash(rules: Rules, settings: Settings, scopes: list[Scope]) -> str | None:
     if settings.system == "local":
         return None
     if settings.system == "torque" and rules.submit_with == "msub":

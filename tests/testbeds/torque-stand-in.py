@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import getopt
 import getpass
+import html
 import json
 import os
 import re
@@ -17,7 +18,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from xml.sax.saxutils import escape
 
 NODES, CORES = ["n1", "n2", "n3", "n4"], 2
 SERVER = "Server: head\n    server_state = Active\n    default_queue = batch\n    query_other_jobs = True\n"
@@ -32,6 +32,7 @@ Queue: batch
 Queue: debug
     queue_type = Execution
     resources_max.walltime = 00:30:00
+    resources_min.walltime = 00:10:00
     resources_default.neednodes = fast
     started = True
 
@@ -52,7 +53,7 @@ def fail(message, status):
 
 def xml(name, value):
     if not isinstance(value, dict):
-        return f"<{name}>{escape(str(value))}</{name}>"
+        return f"<{name}>{html.escape(str(value), quote=False)}</{name}>"
     return f"<{name}>{''.join(xml(*item) for item in value.items())}</{name}>"
 
 
