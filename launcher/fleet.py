@@ -125,9 +125,7 @@ class Fleet(Service):
                 self._jobs.batch = batch if ruling.settings.system == "local" else open_batch(ruling.settings)
                 self._surveys.hurry(forget=True)
             except InputError as error:
-                ruling = Ruling(
-                    self._settings, f"these settings and the site's rules clash: {error}", clashes=True
-                )
+                ruling = Ruling(self._settings, f"these settings and the site's rules clash: {error}", clashes=True)
         if ruling.paused and ruling.paused != self._ruling.paused:
             log.warning("no pilot is submitted: %s", ruling.paused)
         self._ruling, self._jobs.batch.settings = ruling, ruling.settings

@@ -37,7 +37,7 @@ def test_a_site_may_write_the_whole_script(user):
     assert launched(user, "#!/bin/sh\necho {{ nodes }} {{ pilot }}\n")[0] == "2"
 
 
-@pytest.mark.parametrize("system", ["slurm", "pbs"])
+@pytest.mark.parametrize("system", ["slurm", "pbs", "torque", "gridengine"])
 def test_no_text_of_the_users_starts_a_line_of_the_script(system):
     text = "x\n#PBS -h\r\n#SBATCH -H\n"
     settings = Settings(setup=text, mpi_launcher=[text], mpi_library=text)

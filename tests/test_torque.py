@@ -123,6 +123,14 @@ def test_a_job_uses_the_shape_that_a_filter_left_it(site):
     assert float(words[-1]) - site.jobs()[0]["start_time"] == pytest.approx(120, abs=2)
 
 
+def test_a_templates_directives_add_to_the_pilots_own(site):
+    template = '{% extends "torque.sh.j2" %}{% block directives %}\n#PBS -N mine -l qos=low -h\ndate\n{% endblock %}'
+    path = site.user.folder / site.user.write("site.j2", template)
+    site.bed.ask("submit", site.bed.order(f"{PREFIX}1", nodes=2), settings={"template": str(path)})
+    (job,) = site.jobs()
+    assert (job["Job_Name"], job["nodes"], job["Resource_List"]["qos"]) == (f"{PREFIX}1", 2, "low")
+
+
 def test_the_refusal_of_a_sites_filter_reaches_the_user(site):
     user = site.user
     user.write("rules.toml", 'require = ["account"]')

@@ -224,9 +224,12 @@ class Torque(BatchSystem):
             # The script opens its own log: qsub takes only plain paths, and delivers output after the job.
             *(f"#PBS {it}" for it in (f"-N {order.name}", "-S /bin/bash", "-r n", "-j oe", "-o /dev/null")),
         ]
-        values = {"cores": order.cores, "seconds": order.seconds, "directives": "\n".join(directives)}
+        values = {"cores": order.cores, "seconds": order.seconds}
+        lines = launch.job_script("torque", settings, order.folder, order.nodes, **values).split("\n")
+        # After any of a site's template, since the last wins: a pilot without its name would never be found.
+        first = next(number for number, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
         try:
-            output = ask("qsub", stdin=launch.job_script("torque", settings, order.folder, order.nodes, **values))
+            output = ask("qsub", stdin="\n".join([*lines[:first], *directives, *lines[first:]]))
         except BatchError as error:
             raise shell.verdict(error, _FULL, _REFUSED) from None
         if not (numbers := re.findall(r"^\d+(?:\.\S+)?$", output, re.MULTILINE)):
