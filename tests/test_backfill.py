@@ -216,6 +216,7 @@ def test_a_straggler_moves_to_a_narrow_pilot_and_the_report_says_why_nodes_are_i
     user.write("go", "")
     until(lambda: cluster.pilots("all", "%D %T") == ["8 COMPLETED", "1 RUNNING"])
     until(lambda: user.json("list")[0]["attempts"] == 2)
+    assert "for a few stragglers" in user.json("show", 1)["history"][0]["error"]
     await_cause("no payload was waiting")
     user("submit", user.commands(["true"], "wide.txt"), "--cores", 5)
     await_cause("no pilot could hold the payloads")

@@ -122,7 +122,9 @@ def apply(store: Store, pilot: Pilot, events: list[Started | Finished | Returned
                 store.record(Attempt(*where, event.time, cores=cores))
             else:
                 usage = round(event.wall, 6), round(event.cpu, 6), event.peak
-                store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, event.error, cores))
+                told = event.outcome == Outcome.CUT and pilot.cancelled and pilot.campaign is None
+                error = f"{event.error}; {pilot.note}" if told else event.error
+                store.record(Attempt(*where, event.started, event.outcome, *usage, event.exit_code, error, cores))
                 _judge(store, pilot, row, event)
 
 
