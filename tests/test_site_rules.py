@@ -114,6 +114,22 @@ def test_no_other_spelling_gets_round_a_limit(rules, directive, reason):
     assert reason in str(error.value)
 
 
+@pytest.mark.parametrize(
+    ("script", "ignored"),
+    [
+        (b"#PBS -N a\ncd\n#PBS -A a\n", 1),
+        (b"\xef\xbb\xbf#PBS -A a\n", 1),
+        (b"#!/bin/sh\r#PBS -A a\r", 1),
+        (b"#PBS -V", 0),
+    ],
+)
+def test_a_refusal_points_out_directives_that_qsub_ignores(rules, script, ignored):
+    warnings = []
+    with pytest.raises(Refusal, match="must give its account"):
+        torque.apply(rules('require = ["account"]'), script, [], warnings.append)
+    assert ["ignores 1 #PBS line " in warning for warning in warnings] == [True] * ignored
+
+
 def test_other_sizes_pass_where_no_rule_counts_nodes(rules):
     script = b"#PBS -l procs=900,walltime=60\n"
     assert torque.apply(rules('max_walltime = "1h"\ndefaults.nodes = 1'), script, [], print) == script

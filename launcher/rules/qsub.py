@@ -1,5 +1,6 @@
 """Read a job's directives and arguments as Torque's qsub does. Where the two differed, a limit could be dodged."""
 
+import codecs
 import io
 import os
 import re
@@ -109,6 +110,12 @@ def _directives(script: bytes, prefixes: tuple[bytes, ...]) -> Iterator[str]:
             raise Refusal(f"a line before the first command is over {_LONGEST_LINE} bytes long: please shorten it")
         if prefix:
             yield os.fsdecode(line.lstrip().removeprefix(prefix))
+
+
+def unread(script: bytes) -> int:
+    """How many lines look like directives to a person, but not to qsub."""
+    seen = sum(line.lstrip().startswith(PREFIX) for line in script.removeprefix(codecs.BOM_UTF8).splitlines())
+    return max(seen - len(list(_directives(script, (PREFIX,)))), 0)
 
 
 def split(text: str) -> list[str]:

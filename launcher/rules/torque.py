@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from gapfit.launcher.rules import qsub
 from gapfit.launcher.rules.judge import admit
 from gapfit.launcher.rules.model import Refusal, Rules
+from gapfit.payload.units import plural
 
 
 def apply(rules: Rules, script: bytes, arguments: Sequence[str], warn: Callable[[str], None]) -> bytes:
@@ -20,7 +21,14 @@ def apply(rules: Rules, script: bytes, arguments: Sequence[str], warn: Callable[
     if "nodes" in job.options and "nodes" in given.options:
         raise Refusal("nodes are given both in the script and on the command line: please remove one")
     job.override(given)
-    if not (added := admit(rules, job, "msub" if job.from_msub else "qsub")):
+    try:
+        added = admit(rules, job, "msub" if job.from_msub else "qsub")
+    except Refusal:
+        if count := qsub.unread(script):  # or it seems to ask for what the script already has
+            cause = "after a command or a byte-order mark, or in a file with old Mac line ends"
+            warn(f"qsub ignores {plural(count, '#PBS line')} here: none counts {cause}")
+        raise
+    if not added:
         return script
     first = re.match(rb"(#!|:)[^\n]*\n?", script)  # names the shell, so it must stay first
     head = first[0] if first else b""
