@@ -5,10 +5,13 @@ The back end runs in a process of the bed's user, so its commands may be a real 
 
 import base64
 import contextlib
+import functools
 import itertools
 import pickle
 import shutil
+import subprocess
 import time
+import weakref
 
 import pytest
 from helpers import until
@@ -17,17 +20,21 @@ from gapfit.launcher.batch.base import BatchError, JobState, NoCommandError, Ord
 from gapfit.launcher.settings import Settings
 from gapfit.pilot.grant import parse_cores
 
+# One process serves all calls, since imports are most of their cost. Each call gets a new back end.
 _DRIVER = """
 import base64, os, pickle, sys
 from gapfit.launcher.batch.systems import open_batch
 from gapfit.payload.errors import FieldError, GapfitError
-settings, method, arguments, options, env = pickle.loads(base64.b64decode(sys.stdin.read()))
-os.environ.update(env)
-try:
-    result = getattr(open_batch(settings), method)(*arguments, **options)
-except GapfitError as error:
-    result = GapfitError(f"{error.field}: {error}") if isinstance(error, FieldError) else error
-print(base64.b64encode(pickle.dumps(result)).decode())
+usual = dict(os.environ)
+for line in sys.stdin:
+    settings, method, arguments, options, env = pickle.loads(base64.b64decode(line))
+    os.environ.clear()
+    os.environ.update(usual | env)
+    try:
+        result = getattr(open_batch(settings), method)(*arguments, **options)
+    except GapfitError as error:
+        result = GapfitError(f"{error.field}: {error}") if isinstance(error, FieldError) else error
+    print(base64.b64encode(pickle.dumps(result)).decode(), flush=True)
 """
 # In place of mpiexec: it notes its arguments in the pilot's folder, and runs until a file appears there.
 _LAUNCHER = """
@@ -56,11 +63,20 @@ class Bed:
         self.held, self.refused, self.down, self.full = held, refused, down, full
         self.settings = {"mpi_launcher": ["bash", "-c", _LAUNCHER, "launcher"]} | settings
 
+    @functools.cached_property
+    def _driver(self):
+        argv, pipe = [*self.user.prefix, "python", "-c", _DRIVER], subprocess.PIPE
+        driver = subprocess.Popen(argv, cwd=self.user.folder, env=self.user.env, stdin=pipe, stdout=pipe, bufsize=0)
+        weakref.finalize(self, driver.communicate)
+        return driver
+
     def ask(self, method, *arguments, settings=None, env=None, **options):
         """Call one of the back end's methods."""
         call = Settings(**self.settings | (settings or {})), method, arguments, options, env or {}
-        done = self.user.shell("python", "-c", _DRIVER, stdin=base64.b64encode(pickle.dumps(call)).decode())
-        if isinstance(result := pickle.loads(base64.b64decode(done.stdout)), Exception):
+        self._driver.stdin.write(base64.b64encode(pickle.dumps(call)) + b"\n")
+        answer = self._driver.stdout.readline()
+        assert answer, "the back end crashed: see its stderr"
+        if isinstance(result := pickle.loads(base64.b64decode(answer)), Exception):
             raise result
         return result
 
