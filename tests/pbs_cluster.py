@@ -43,9 +43,9 @@ class PbsCluster:
             print(f"{log}:\n{log.read_text()}")  # shown if the test failed
         self.user.clean_up()
         self.root.shell(
-            "bash", "-c", "qselect | xargs -r qdel; pbs_rstat -B | cut -d' ' -f2 | xargs -r pbs_rdel", code=None
+            "bash", "-c", "qselect | xargs -r qdel; pbs_rstat -B | cut -d' ' -f3 | xargs -r pbs_rdel", code=None
         )
-        until(lambda: not self.jobs())
+        until(lambda: not self.jobs() and not self.root.shell("pbs_rstat", "-B").stdout)
         self.undo.close()
         self.user = self._user("alice")
 

@@ -217,6 +217,21 @@ def test_a_job_that_is_gone_is_no_error_to_cancel_but_a_dead_server_is(site):
         pbs().cancel(["gapfit-a-1"])
 
 
+def test_a_job_is_deleted_again_only_after_a_failure_or_a_long_time(site, monkeypatch):
+    batch, later = pbs(), time.monotonic() + 3600
+    site.on("qselect", Reply("12.ctl\n"))
+    site.on("qdel", recorded("openpbs/err-down-qdel"))
+    with pytest.raises(BatchError):
+        batch.cancel(["gapfit-a-1"])
+    site.on("qdel", Reply())
+    batch.cancel(["gapfit-a-1"])
+    batch.cancel(["gapfit-a-1"])
+    assert len(site.calls("qdel")) == 2
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    batch.cancel(["gapfit-a-1"])
+    assert len(site.calls("qdel")) == 3
+
+
 def test_a_pilot_that_ended_is_looked_up_in_the_history_once(site):
     batch = pbs()
     site.on("qsub", Reply("12.ctl\n"))
@@ -240,8 +255,8 @@ def test_torque_is_not_taken_for_pbs(site, monkeypatch):
 
 
 def test_an_allocation_is_read_from_its_node_file_if_the_server_is_out_of_reach(site, user, monkeypatch):
-    nodes = user.folder / user.commands(["n1", "n1", "n2"], "nodes")
+    nodes = user.folder / user.commands(["n1", "n1", "n1", "n2"], "nodes")
     for name, value in {"PBS_JOBID": "1.ctl", "PBS_JOBDIR": "/", "PBS_NODEFILE": nodes, "NCPUS": 2}.items():
         monkeypatch.setenv(name, str(value))
     site.on("qstat", recorded("openpbs/err-down-qstat"))
-    assert Pbs.allocation() == ("pbs", [4, 2], None, [])
+    assert Pbs.allocation() == ("pbs", [3, 2], None, [])

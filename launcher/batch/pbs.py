@@ -39,6 +39,7 @@ from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
 
 _LATENCY = 10  # a submission starts a pass of the scheduler, though one may be under way
+_DELETING = 600.0  # longer than a queue's kill_delay
 _HOOK_REFUSED = 32  # a site's hook words its refusal as it likes
 _JOB_ID = re.compile(r"^\d+(?:\.\S+)?$", re.MULTILINE)
 _FULL = re.compile(r"Maximum number of jobs|would exceed|Queue is not enabled")
@@ -81,6 +82,7 @@ class Pbs(BatchSystem):
         self._wishes = Wishes(settings)
         self._names: dict[str, str] = {}  # of our jobs that had not ended when last seen, by id
         self._limited = Limited()
+        self._deleted: dict[str, float] = {}  # when, by id
 
     @staticmethod
     def answers() -> bool:
@@ -101,7 +103,9 @@ class Pbs(BatchSystem):
             (job,) = listing("Jobs", "qstat", "-f", os.environ["PBS_JOBID"]).values()
         except (BatchError, ValueError):  # some sites keep compute nodes from the server
             ranks = Counter(Path(os.environ["PBS_NODEFILE"]).read_text().split())
-            return Allocation("pbs", [count * int(os.environ.get("NCPUS", 1)) for count in ranks.values()], None, [])
+            # NCPUS is a chunk's `ompthreads` if it has them, else all its cores. A product could be far too high.
+            threads = int(os.environ.get("NCPUS", 1))
+            return Allocation("pbs", [max(count, threads) for count in ranks.values()], None, [])
         return Allocation("pbs", granted_cores(job["exec_host"]), end_of(job), [])
 
     @cached_property
@@ -226,7 +230,12 @@ class Pbs(BatchSystem):
         return number[0]
 
     def cancel(self, names: Sequence[str]) -> None:
-        ask_about([number for name in names for number in _select("-N", name)], "qdel")
+        """Each qdel starts the wait for SIGKILL anew, and nothing less ends a suspended job."""
+        now = time.monotonic()
+        self._deleted = {number: at for number, at in self._deleted.items() if now < at + _DELETING}
+        numbers = [number for name in names for number in _select("-N", name) if number not in self._deleted]
+        ask_about(numbers, "qdel")
+        self._deleted |= dict.fromkeys(numbers, now)
 
     def trim(self, name: str, seconds: float) -> None:
         try:

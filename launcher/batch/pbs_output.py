@@ -29,7 +29,10 @@ def environment() -> dict[bytes, bytes]:
 
 def ask(*argv: str, limit: float = shell.TIME_LIMIT) -> str:
     """The clients print times without a zone, so they are given one that has no daylight saving."""
-    return shell.run(argv, environment() | {b"TZ": b"UTC0", b"LC_ALL": b"C"}, limit=limit)
+    env = environment() | {b"TZ": b"UTC0", b"LC_ALL": b"C"}
+    if submitters := os.environb.get(b"PBS_O_PATH"):  # a job's own PATH may lack them, or have another qstat first
+        env[b"PATH"] = submitters + b":" + env.get(b"PATH", b"/usr/bin")
+    return shell.run(argv, env, limit=limit)
 
 
 def ask_about(ids: Sequence[str], *argv: str) -> list[str]:
