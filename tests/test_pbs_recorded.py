@@ -9,7 +9,7 @@ from replay import Reply, recorded
 
 from gapfit.launcher.batch.base import BatchError, JobState, Order, RefusedError
 from gapfit.launcher.batch.pbs import Pbs
-from gapfit.launcher.planner.limits import staircase
+from gapfit.launcher.planner.limits import Limits, staircase
 from gapfit.launcher.settings import Settings
 from gapfit.payload.errors import FieldError
 
@@ -152,7 +152,7 @@ def test_limits_come_from_the_server_and_from_behind_a_routing_queue(site):
     route, large = pbs(queue="route").machine(), pbs(queue="large").machine()
     assert (route.min_nodes, route.max_nodes, route.max_seconds, route.max_jobs) == (1, 6, 48 * 3600, 20)
     assert (large.min_nodes, large.max_pilots, large.max_jobs) == (4, 2, 30)
-    assert route.warnings == ["no job in route may be shorter than 10m: raise `min_time`"]
+    assert [Limits(Settings(), machine).shortest for machine in (route, large)] == [600, 3600]
     assert gaps(site, queue="route") == STAIRCASE
 
 
@@ -217,6 +217,21 @@ def test_a_job_that_is_gone_is_no_error_to_cancel_but_a_dead_server_is(site):
         pbs().cancel(["gapfit-a-1"])
 
 
+def test_a_job_is_deleted_again_only_after_a_failure_or_a_long_time(site, monkeypatch):
+    batch, later = pbs(), time.monotonic() + 3600
+    site.on("qselect", Reply("12.ctl\n"))
+    site.on("qdel", recorded("openpbs/err-down-qdel"))
+    with pytest.raises(BatchError):
+        batch.cancel(["gapfit-a-1"])
+    site.on("qdel", Reply())
+    batch.cancel(["gapfit-a-1"])
+    batch.cancel(["gapfit-a-1"])
+    assert len(site.calls("qdel")) == 2
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    batch.cancel(["gapfit-a-1"])
+    assert len(site.calls("qdel")) == 3
+
+
 def test_a_pilot_that_ended_is_looked_up_in_the_history_once(site):
     batch = pbs()
     site.on("qsub", Reply("12.ctl\n"))
@@ -240,8 +255,8 @@ def test_torque_is_not_taken_for_pbs(site, monkeypatch):
 
 
 def test_an_allocation_is_read_from_its_node_file_if_the_server_is_out_of_reach(site, user, monkeypatch):
-    nodes = user.folder / user.commands(["n1", "n1", "n2"], "nodes")
+    nodes = user.folder / user.commands(["n1", "n1", "n1", "n2"], "nodes")
     for name, value in {"PBS_JOBID": "1.ctl", "PBS_JOBDIR": "/", "PBS_NODEFILE": nodes, "NCPUS": 2}.items():
         monkeypatch.setenv(name, str(value))
     site.on("qstat", recorded("openpbs/err-down-qstat"))
-    assert Pbs.allocation() == ("pbs", [4, 2], None, [])
+    assert Pbs.allocation() == ("pbs", [3, 2], None, [])

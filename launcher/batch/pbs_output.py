@@ -10,6 +10,7 @@ from typing import Any
 
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.formats import parse_seconds
 from gapfit.payload.environment import outside_job
 
 Record = dict[str, Any]  # a job, vnode, queue or server. Numbers are kept as text
@@ -28,7 +29,10 @@ def environment() -> dict[bytes, bytes]:
 
 def ask(*argv: str, limit: float = shell.TIME_LIMIT) -> str:
     """The clients print times without a zone, so they are given one that has no daylight saving."""
-    return shell.run(argv, environment() | {b"TZ": b"UTC0", b"LC_ALL": b"C"}, limit=limit)
+    env = environment() | {b"TZ": b"UTC0", b"LC_ALL": b"C"}
+    if submitters := os.environb.get(b"PBS_O_PATH"):  # a job's own PATH may lack them, or have another qstat first
+        env[b"PATH"] = submitters + b":" + env.get(b"PATH", b"/usr/bin")
+    return shell.run(argv, env, limit=limit)
 
 
 def ask_about(ids: Sequence[str], *argv: str) -> list[str]:
@@ -102,10 +106,8 @@ def moment(text: str | None) -> float | None:
 
 
 def span(text: str | None) -> float | None:
-    """[[HH:]MM:]SS"""
-    if not re.fullmatch(r"\d+(:\d+){0,2}(\.\d*)?", text := text or ""):
-        return None
-    return float(sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
+    """Of an attribute that may be unset."""
+    return parse_seconds(text) if text and re.fullmatch(r"\d+(:\d+){0,2}(\.\d*)?", text) else None
 
 
 @lru_cache(maxsize=4096)
