@@ -19,7 +19,7 @@ from gapfit.payload.errors import InputError
 from gapfit.payload.groups import span
 from gapfit.payload.model import ALL_RANKS, Part, Payload, Streams
 from gapfit.payload.states import UNFINISHED
-from gapfit.payload.units import format_duration, format_size
+from gapfit.payload.units import format_duration, format_size, plural
 from gapfit.workspace.records import Rank
 from gapfit.workspace.requests import Detail, Overview, Show, StagingStatus, Status, Why
 
@@ -52,6 +52,9 @@ def _status_text(overview: Overview) -> str:
         rows.append(("Launcher", absence(launcher) or "" if launcher.state == "dead" else "not running"))
     if launcher.error:
         rows.append(("Scheduler", plain(launcher.error)))
+    rows += [("Source", plain(news)) for news in launcher.source]
+    if overview.unreported:
+        rows.append(("Source", f"It has yet to get {plural(overview.unreported, 'result')}."))
     if launcher.surveyed:
         age = format_duration(round(time.time() - launcher.surveyed))
         rows.append(("Gaps", f"{'; '.join(map(gap_text, launcher.gaps)) or 'none'} ({age} ago)"))

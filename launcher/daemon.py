@@ -43,7 +43,9 @@ def living(session: Session) -> Holder | None:
 
 def _is_done(session: Session) -> bool:
     payloads = session.call(Status()).payloads
-    return not any(payloads[state] for state in UNFINISHED) or session.call(Why(Selection())).stuck
+    if any(payloads[state] for state in UNFINISHED):
+        return session.call(Why(Selection())).stuck and (not session.link or session.link.cannot_mend())
+    return not session.link or session.link.is_exhausted()
 
 
 def serve(session: Session, *, until_done: bool = False, halt: Halt | None = None) -> Holder | None:
@@ -58,12 +60,12 @@ def serve(session: Session, *, until_done: bool = False, halt: Halt | None = Non
                 log.info("launcher running as pid %d for %s", os.getpid(), session.root)
                 if halt:
                     fleet.halt(halt)
-                while session.owner and not fleet.is_finished():
+                while session.owner and not session.has_ended():
                     if signals and fleet.halted != Halt():
                         fleet.halt(Halt())
                     elif until_done and _is_done(session):
                         fleet.retire()
-                    session.serve(0.25 if until_done else 1, until=fleet.is_finished)
+                    session.serve(0.25 if until_done else 1, until=session.has_ended)
                 if not session.owner:
                     raise DeposedError("another process has taken over the workspace, so this launcher ends")
                 log.info("launcher ending")
@@ -100,9 +102,9 @@ def stop(session: Session, request: Halt, *, wait: bool) -> Holder | None:
     grace = saving_time(session) if request.cancel else 0
     patience = time.monotonic() + _STOP_LIMIT + grace
     if holder is None and request.cancel:
-        pilots = session.call(Status()).pilots
-        if pilots[PilotState.QUEUED] + pilots[PilotState.RUNNING]:  # stand in for it, with its settings
-            serve(session, halt=request)
+        status = session.call(Status())
+        if status.pilots[PilotState.QUEUED] + status.pilots[PilotState.RUNNING] + status.unreported:
+            serve(session, halt=request)  # stand in for it, with its settings
     while holder and wait and session.call(StepAside(Role.COMMAND)) == holder:
         if time.monotonic() > patience and not request.drain:
             raise GapfitError(f"the launcher ({holder.process}) is still trying to stop: see `gapfit status`")

@@ -17,6 +17,8 @@ from gapfit.launcher.rules.ceilings import Ruling, hold, rules_file
 from gapfit.launcher.run import Run
 from gapfit.launcher.session import Session
 from gapfit.launcher.settings import Settings, located
+from gapfit.launcher.sources.base import open_source
+from gapfit.launcher.sources.settings import LOCAL
 from gapfit.payload.errors import GapfitError
 from gapfit.payload.model import Payload
 from gapfit.payload.states import State
@@ -61,6 +63,11 @@ def _credentials(settings: Settings) -> Iterator[Finding]:
     yield from (Finding("credentials", "warning", warning) for warning in credentials.warnings)
     if problem:
         yield Finding("credentials", "failed", problem)
+
+
+def _source(settings: Settings) -> Iterator[Finding]:
+    if settings.source.kind != LOCAL:
+        yield Finding("source", "ok", open_source(settings.source, Credentials(settings.credentials)).check())
 
 
 def _site(ruling: Ruling) -> Iterator[Finding]:
@@ -118,6 +125,7 @@ def examine(session: Session, settings: Settings, patience: float | None) -> Ite
         "settings": lambda: _settings(settings),
         "workspace": lambda: _workspace(session, hold(settings).settings),
         "credentials": lambda: _credentials(settings),
+        "source": lambda: _source(settings),
         "mpi": lambda: _trial("mpi", session.root, settings, Place([1, 1]), 60),
     }
     if settings.system == "local":

@@ -117,5 +117,6 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
     if not any(states[state] for state in UNSTARTED):
         summary = ", ".join(f"{count} {state}" for state, count in states.items() if count)
         reasons.insert(0, f"Nothing is waiting to start: {summary or 'nothing was submitted'}.")
+    reasons += launcher.source if launcher and not absent else []
     rows = store.rows_by_id(match.ids).values() if match.ids else ()
     return Explanation(reasons + [f"Payload {row.id} is {row.state}: {row.error}" for row in rows if row.error], stuck)

@@ -31,6 +31,7 @@ from gapfit.launcher.planner.plan import plan
 from gapfit.launcher.report.samples import Sampler
 from gapfit.launcher.rules.ceilings import Ruling, hold
 from gapfit.launcher.settings import Settings
+from gapfit.launcher.sources.appetite import Prospector
 from gapfit.launcher.surveys import HURRIED_POLL, Question, Survey, Surveys
 from gapfit.payload.errors import InputError
 from gapfit.payload.units import format_duration
@@ -65,6 +66,7 @@ class Fleet(Service):
         self._claims: dict[str, Claim] = {}
         self._beaten_at = self._ruled_at = -math.inf
         self.halted: Halt | None = None
+        self.prospector = Prospector(store, self._surveys.hurry)
         owner.handlers[Halt] = self.halt
         for pilot in snapshot.own_pilots(store):
             if pilot.state == PilotState.PREPARING:  # shaped for other settings and gaps
@@ -163,7 +165,11 @@ class Fleet(Service):
             record.reach = Limits(self._settings, machine).reach(snapshot.unspent(store, self._settings))
         back_off = min(interval * 2 ** min(record.failures - 1, 20), LONGEST_BACK_OFF)
         resting = record.failures and time.time() < record.failed_at + back_off
-        wanted = due and not (self.halted or resting) and bool(snapshot.demand(store, record.reach))
+        wanted = (
+            due
+            and not (self.halted or resting)
+            and (self.prospector.wanted or bool(snapshot.demand(store, record.reach)))
+        )
         may_grow = wanted and not self._ruling.paused
         if own or may_grow or self._jobs.lingering:
             self._question = Question(may_grow or (bool(own) and not self._is_leaving()), staged, may_grow)
@@ -198,7 +204,9 @@ class Fleet(Service):
         may_grow = survey.question.may_grow and not (self.halted or self._ruling.paused)
         may_swap = may_grow and not self._is_saving()  # else a place is already being made
         state = demand, pilots, leaving, snapshot.budget(store, settings), len(recent), self._claims, may_swap
-        actions, notes, self._claims = plan(Snapshot(now, settings, machine, survey.view, *state))
+        actions, notes, self._claims = plan(seen := Snapshot(now, settings, machine, survey.view, *state))
+        if may_grow:
+            self.prospector.look(seen)
         said = [self._ruling.paused] if self._ruling.paused else [note.text for note in notes]
         record.notes, record.remarks = said, self._ruling.notes + machine.warnings
         if self._backfills:

@@ -15,14 +15,18 @@ from gapfit.launcher.explain import why
 from gapfit.launcher.pilots.service import Pilots
 from gapfit.launcher.report.real import account
 from gapfit.launcher.settings import Settings
-from gapfit.payload.units import format_duration
+from gapfit.launcher.sources.settings import LOCAL
+from gapfit.payload.errors import InputError
+from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.client import Workspace
 from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
+from gapfit.workspace.queries import count_unreported
 from gapfit.workspace.requests import Account, LongestGrace, Status, Why
 
 if TYPE_CHECKING:
     from gapfit.launcher.fleet import Fleet
+    from gapfit.launcher.sources.link import Link
 
 
 class Session(Workspace):
@@ -31,16 +35,25 @@ class Session(Workspace):
         super().__init__(Path(os.path.realpath(root)), self._host)
         self.settings = settings
         self._fleet: Fleet | None = None
+        self.link: Link | None = None  # set while this process is a launcher with a source
 
     @property
     def fleet(self) -> "Fleet | None":
         """Set while this process is the launcher."""
         return self._fleet if self.owner else None
 
+    def has_ended(self) -> bool:
+        """Whether the launcher that this process is has been halted, and has done all that that asks."""
+        return bool(self.fleet and self.fleet.is_finished() and (not self.link or self.link.is_finished()))
+
     def _host(self, owner: Owner) -> None:
         role, last, settings = owner.holder.role, owner.store.ledger.launcher, self.settings or Settings()
         if last and not self.settings and role > Role.COMMAND:
             settings = msgspec.json.decode(last.settings, type=Settings)
+        if role == Role.LAUNCHER and settings.source.kind == LOCAL and (count := count_unreported(owner.store)):
+            raise InputError(
+                f"a source has yet to get {plural(count, 'result')}: start with it, then `gapfit launcher drain`"
+            )
         pilots = Pilots(owner, settings)
         owner.services.append(pilots)
         if staging := pilots.staging:
@@ -54,6 +67,11 @@ class Session(Workspace):
 
             self._fleet = Fleet(owner, pilots, settings, open_batch(settings, tied=role == Role.BATCH_RUN))
             owner.services.insert(0, self._fleet)
+            if role == Role.LAUNCHER and staging and settings.source.kind != LOCAL:
+                from gapfit.launcher.sources.link import Link
+
+                self.link = Link(owner, self._fleet, staging, settings)
+                owner.services.insert(1, self.link)  # before the feeder, which must know whether more is coming
 
 
 def saving_time(workspace: Workspace, pilot: int | None = None) -> float:

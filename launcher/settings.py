@@ -10,8 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from gapfit.launcher.batch import systems
+from gapfit.launcher.sources.settings import LOCAL, SourceSettings, read_software, read_source, read_storage
 from gapfit.payload import fields
-from gapfit.payload.errors import FieldError, InputError, suggest
+from gapfit.payload.errors import FieldError, InputError
+from gapfit.payload.fields import choice
 from gapfit.payload.text import Toml, at
 from gapfit.payload.units import parse_duration, parse_size
 from gapfit.stagers import credentials
@@ -19,6 +21,7 @@ from gapfit.stagers.credentials import CredentialSettings
 
 DEFAULT_FILE = "gapfit.toml"
 FEW_QUEUED = 4  # pilots, when `max_queued` is unset
+SOURCE_PATIENCE = 3600.0  # with storage, since a failure that a source has been told of cannot be retried
 
 
 class Cap(Struct, frozen=True):
@@ -72,20 +75,12 @@ class Settings(Struct, frozen=True):
     template: str | None = None  # an absolute path
     staging: StagingSettings = StagingSettings()
     credentials: CredentialSettings = CredentialSettings()
+    source: SourceSettings = SourceSettings()
     path: str | None = None  # of the file; None if there was none
 
     @property
     def backfill(self) -> bool:
         return self.mode == "backfill"
-
-
-def choice(*options: str) -> Callable[[Any], str]:
-    def check(value: Any) -> str:
-        if (word := fields.text(value).strip().lower()) not in options:
-            raise InputError(f"{value!r} is not supported: {suggest(word, options)}")
-        return word
-
-    return check
 
 
 def _system(value: Any) -> str:
@@ -134,10 +129,13 @@ STAGING_CHECKS: dict[str, fields.Check] = {
     "transfers": fields.whole(1, 256),
     "patience": parse_duration,
 }
-# The tables beside [batch]. Each is read with the folder of the file, into the field of its name.
-TABLES: dict[str, Callable[[dict[str, Any], str], object]] = {
+# The tables beside [batch]. Each is read with the folder of the file.
+TABLES: dict[str, Callable[[dict[str, Any], str], Any]] = {
     "staging": lambda table, _: StagingSettings(**fields.check_fields(table, STAGING_CHECKS, "setting")),
     "credentials": credentials.read_settings,
+    "source": read_source,
+    "storage": read_storage,
+    "software": read_software,
 }
 
 
@@ -193,5 +191,9 @@ def load_settings(path: str | None) -> Settings:
         if key in TABLES:
             with located(path, key):
                 tables[key] = TABLES[key](value, os.path.dirname(os.path.abspath(path)))
+    inner = {name: tables.pop(name, {}) for name in ("storage", "software")}
+    source = tables["source"] = msgspec.structs.replace(tables.get("source", SourceSettings()), **inner)
+    if source.kind != LOCAL and "patience" not in document.data.get("staging", {}):
+        tables["staging"] = msgspec.structs.replace(tables.get("staging", StagingSettings()), patience=SOURCE_PATIENCE)
     with located(path):
         return msgspec.structs.replace(_build(document.data.get("batch", {}), path), **tables)

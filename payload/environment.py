@@ -17,6 +17,7 @@ _CREDENTIALS = re.compile(
     rb"(BEARER_TOKEN(_FILE)?|(X509_USER|RUCIO_CLIENT)_(PROXY|CERT|KEY)"
     rb"|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|SECURITY_TOKEN))$"
 )
+_BASIC = re.compile(rb"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|MODULEPATH|MODULESHOME|CONDA_EXE")
 # These say how to reach the cluster, not which job we are in.
 _CLUSTER = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT")
 
@@ -30,6 +31,11 @@ def outside_mpi() -> dict[bytes, bytes]:
 def outside_job() -> dict[bytes, bytes]:
     """Our environment, fit for submitting a new batch job."""
     return {name: value for name, value in outside_mpi().items() if name in _CLUSTER or not _SCHEDULER.match(name)}
+
+
+def remote_origin() -> Origin:
+    """What a source's payloads start with. They are others' code, so they get little, and no folder but their own."""
+    return Origin("", {name: value for name, value in os.environb.items() if _BASIC.fullmatch(name)})
 
 
 def current_origin() -> Origin:

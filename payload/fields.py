@@ -45,10 +45,17 @@ def filled(value: Any) -> str:
     return checked
 
 
+def choice(*options: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if (word := text(value).strip().lower()) not in options:
+            raise InputError(f"{value!r} is not supported: {suggest(word, options)}")
+        return word
+
+    return check
+
+
 def switch(value: Any) -> bool:
-    if (word := text(value).strip().lower()) not in ("true", "false"):
-        raise InputError(f"{value!r} is not supported: {suggest(word, ('true', 'false'))}")
-    return word == "true"
+    return choice("true", "false")(value) == "true"
 
 
 def words(value: Any) -> list[str]:
@@ -103,6 +110,12 @@ def catchable(value: Any) -> int:
     if (number := signal_number(value)) in (signal.SIGKILL, signal.SIGSTOP):
         raise InputError(f'no program can save on {signal.Signals(number).name}: choose another, like "USR1"')
     return number
+
+
+def _factor(value: Any) -> float:
+    if not re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]+)?", word := str(value).strip()):
+        raise InputError(f"expected a factor of 1 or more, like 1.5, not {value!r}")
+    return float(word)
 
 
 def _checkpoint(value: Any) -> Checkpoint | None:
@@ -200,6 +213,7 @@ class Checker:
             "time": duration,
             "timeout": duration,
             "retries": whole(0),
+            "leeway": _factor,
             "priority": whole(-(10**9)),
             "checkpoint": _checkpoint,
             "inputs": self._inputs,
@@ -243,5 +257,5 @@ class Checker:
         return files.refuse_repeats(_each(self._input)(value))
 
     def _output(self, value: Any) -> files.Output:
-        checks: dict[str, Check] = {"name": _sandbox_name, "url": self._location}
+        checks: dict[str, Check] = {"name": _sandbox_name, "url": self._location, "optional": switch}
         return files.make_output(check_fields(value if isinstance(value, dict) else {"name": value}, checks))

@@ -31,6 +31,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
 class Output(Struct, frozen=True, omit_defaults=True):
     name: str  # a file, folder or glob in the sandbox
     url: str | None = None  # None: it stays there
+    optional: bool = False
 
 
 def is_glob(name: str) -> bool:

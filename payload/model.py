@@ -55,6 +55,7 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     nodes: int = 0  # the ranks are spread evenly over exactly this many; 0: wherever they fit
     gpus: int = 0
     memory: int = 0  # bytes, beyond which it is ended; 0: no limit
+    leeway: float = 1.0  # for a `memory` that is only an estimate: it is ended beyond so many times that
     parts: list[Part] = []  # if there are any, their ranks add up to `ranks`
     coprocesses: list[Part] = []  # each starts on every host, with that host's ranks in GAPFIT_PIDS
     streams: Streams = Streams.MERGED
@@ -80,7 +81,7 @@ decode_payload = msgpack.Decoder(Payload).decode
 class Origin(Struct, frozen=True):
     """Where, and with what environment, a campaign was submitted."""
 
-    folder: str
+    folder: str  # empty: its payloads start in their sandboxes
     env: dict[bytes, bytes]
 
 

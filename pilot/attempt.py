@@ -116,7 +116,8 @@ class Attempt:
 
     def step(self, part: Part, rank: int, berth: Berth, wrapper: list[str]) -> Step:
         payload, given = self.payload, self.assignment
-        cwd = part.cwd or payload.cwd or (self.sandbox if payload.inputs or payload.outputs else self.origin.folder)
+        home = self.sandbox if payload.inputs or payload.outputs else self.origin.folder
+        cwd = part.cwd or payload.cwd or home or self.sandbox
         env = self.base.copy()
         if given.cores:
             env.setdefault(b"OMP_NUM_THREADS", b"%d" % given.cores)
@@ -246,7 +247,11 @@ class Attempt:
 
     def _missing_outputs(self) -> list[str]:
         """Checked here, where the files were written: another host may not see them yet."""
-        return [output.name for output in self.payload.outputs if not matches(self.sandbox, output.name)]
+        return [
+            output.name
+            for output in self.payload.outputs
+            if not (output.optional or matches(self.sandbox, output.name))
+        ]
 
     def _wind_up(self) -> None:
         for tree in (*self.trees, *self.helpers):

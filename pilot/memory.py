@@ -44,7 +44,7 @@ class MemoryWatch:
         began = time.process_time()
         self._forest.find_strays()
         for attempt in list(attempts):
-            limit = attempt.payload.memory
+            limit = attempt.payload.memory * attempt.payload.leeway
             if not limit and attempt.clock > now - FASTEST:  # most that are so young will be gone before the next look
                 continue
             for pids in attempt.families():

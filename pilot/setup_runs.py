@@ -20,7 +20,7 @@ class Run:
         make_folder(folder)
         devices = {name.encode(): value.encode() for name, value in node.devices_of(Berth([], [])).items()}
         env = attempt.origin.env | devices | {b"GAPFIT_SANDBOX": folder.encode()}
-        step = Step(setups.setup_command(lines, folder), attempt.origin.folder, env, ours=True)
+        step = Step(setups.setup_command(lines, folder), attempt.origin.folder or folder, env, ours=True)
         self._tree = node.start(self, step, log_files(folder), set())
         node.limits[self] = time.monotonic() + setups.TIME_LIMIT
 

@@ -54,7 +54,7 @@ def parcels(sandbox: str, output: Output) -> list[Parcel]:
     """A folder is merged into its target, so nothing that was there is lost but files of the same name."""
     assert output.url
     sandbox, url, found = os.path.realpath(sandbox), output.url, list[Parcel]()
-    if not (names := matches(sandbox, output.name)):
+    if not (names := matches(sandbox, output.name)) and not output.optional:
         raise UnseenError("it is not in the sandbox")
     # Below the folder, a match keeps its path from the first part of the name that varies.
     fixed = len(list(itertools.takewhile(lambda part: not is_glob(part), output.name.split("/")[:-1])))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rucio.common import exception
@@ -132,11 +132,17 @@ class Rucio(Stager):
             with contextlib.suppress(exception.DuplicateRule):  # without a rule, Rucio may delete it
                 client.add_replication_rule([did | {"name": dataset or name}], 1, rse)
 
-    def _place(self, rse: str, did: str, upload: Upload, ours: Entry) -> None:
+    def places(self, rse: str, dids: Sequence[str]) -> dict[str, str]:
+        """Where a storage element takes these files. With none, it only sees that Rucio can be asked."""
         with self._catalogue.client() as client:
-            replica = client.lfns2pfns(rse, [did], protocol_domain="wan", operation="write")[did]
-        if files.scheme_of(replica) not in _SCHEMES:
-            raise StagingError(f"{rse} takes files at {files.masked(replica)}, not over {', '.join(_SCHEMES)}")
+            found = dict(client.lfns2pfns(rse, dids, protocol_domain="wan", operation="write")) if dids else {}
+        for replica in found.values():
+            if files.scheme_of(replica) not in _SCHEMES:
+                raise StagingError(f"{rse} takes files at {files.masked(replica)}, not over {', '.join(_SCHEMES)}")
+        return found
+
+    def _place(self, rse: str, did: str, upload: Upload, ours: Entry) -> None:
+        replica = self.places(rse, [did])[did]
         stager = self._stagers[replica]
         first = f"{replica}.rucio.upload" if stager.renames(replica) else replica  # as Rucio's own uploads are named
         try:

@@ -22,7 +22,8 @@ from gapfit.stagers.base import CHUNK, TIMEOUT, Upload
 from gapfit.stagers.credentials import Credential, Credentials
 
 _REDIRECTS = 10
-_HEADERS = {"User-Agent": f"gapfit/{__version__}", "Accept": "*/*", "Accept-Encoding": "identity"}
+AGENT = f"gapfit/{__version__}"
+_HEADERS = {"User-Agent": AGENT, "Accept": "*/*", "Accept-Encoding": "identity"}
 
 
 def plain_url(url: str) -> str:
@@ -59,7 +60,7 @@ def explain(error: BaseException) -> StagingError:
         refused = "ALERT" in error.reason and ("CERTIFICATE" in error.reason or "UNKNOWN_CA" in error.reason)
         return (CredentialError if refused else PassingError)(f"TLS failed: {error.reason.lower().replace('_', ' ')}")
     if isinstance(error, TimeoutError):
-        return PassingError(f"the server was silent for {TIMEOUT:g}s")
+        return PassingError("the server was silent for too long")
     return PassingError(getattr(error, "strerror", None) or "the connection was cut")
 
 
@@ -96,7 +97,7 @@ class Web:
         for _ in range(_REDIRECTS):
             exposed = secure and not url.startswith("https:")
             credential = Credential() if exposed else self._credentials.for_url(url)
-            response = self._send(method, url, _HEADERS | (headers or {}), body, credential)
+            response = self.send(method, url, _HEADERS | (headers or {}), body, credential)
             try:
                 if not response.is_redirect or (response.status_code == 303 and method not in ("GET", "HEAD")):
                     yield response
@@ -114,9 +115,16 @@ class Web:
                 raise StagingError("the server redirects to an address that is not HTTP")
         raise StagingError("the server redirects without end")
 
-    def _send(
-        self, method: str, url: str, headers: dict[str, str], body: Upload | bytes, credential: Credential
+    def send(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        body: Upload | bytes,
+        credential: Credential,
+        timeout: float = TIMEOUT,
     ) -> requests.Response:
+        """To this URL alone."""
         request, parts = requests.PreparedRequest(), urlsplit(url)
         if credential.token:
             headers["Authorization"] = f"Bearer {credential.token}"
@@ -132,6 +140,6 @@ class Web:
             raise StagingError("it is not a valid address") from None
         trust, proxies = credential.trust or self._trust or True, _proxies(f"{parts.scheme}://{parts.netloc}")
         try:
-            return self._adapter.send(request, True, TIMEOUT, trust, credential.proxy, proxies)
+            return self._adapter.send(request, True, timeout, trust, credential.proxy, proxies)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise explain(error) from None

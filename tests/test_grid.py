@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from grid import S3_KEYS, Grid, GridUser, proxy_for, why_not
-from helpers import gate, until
+from helpers import ROOT, gate, until
 
 pytestmark = pytest.mark.xdist_group("grid")
 
@@ -218,6 +218,34 @@ for name, scheme, port in STORES:
     for file in FILES:
         client.add_replica(rse, PLACE, file, SIZE, ADLER32)
 """
+
+
+PANDA = """
+import sys
+sys.path.insert(0, TESTS)
+from pathlib import Path
+from helpers import User
+from panda import Front, StandIn, join, script
+with Front(StandIn()) as front:
+    join(user := User(Path.cwd()), front.url, front.panda.token, more=PROXY)
+    inputs = [{"lfn": "in", "checksum": f"ad:{ADLER32}"}]
+    jobs = front.panda.submit(1, inputs, ["out"], storage=STORAGE, scope=PLACE, **script("cp in $PANDA_OUTPUTS"))
+    user("launcher", "start", "--foreground", "--until-done")
+    print(front.panda.outcomes(jobs))
+"""
+
+
+def test_a_panda_job_finds_its_storage_through_rucio(user, servers, place):
+    values = {"PLACE": place, "STORES": [("one", "root", 11094)], "FILES": ["in"], "SIZE": len(DATA)}
+    values |= {"ADLER32": f"{zlib.adler32(DATA):08x}", "TESTS": str(ROOT / "tests"), "STORAGE": f"{place}_ONE".upper()}
+    values |= {"PROXY": '[credentials.proxy]\nfile = "proxy.pem"\nhosts = ["localhost"]'}
+    (folder := servers / "xrootd" / place / "one" / place).mkdir(parents=True)
+    shutil.chown(folder, "nobody")
+    (folder / "in").write_bytes(DATA)
+    user.proxy()
+    assert user.python(f"globals().update({values}){RUCIO}{PANDA}") == "[('finished', 0)]\n"
+    assert (folder / "job.1.out").read_bytes() == DATA
+    assert (folder / "job.1.log.tgz").exists()
 
 
 def test_rucio_tries_each_replica_and_registers_outputs(user, servers, place):

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from gapfit.payload.errors import InputError
 from gapfit.payload.model import decode_payload
 from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.workspace import moves
@@ -38,6 +39,10 @@ def kill(store: Store, request: Kill) -> Changed:
 def retry(store: Store, request: Retry) -> Changed:
     selection, changes = request.selection, request.changes_to
     match = resolve(store, msgspec.structs.replace(selection, current=True))
+    remote = {number for number, shape in store.shapes.items() if store.campaigns[shape.campaign].remote}
+    if (named := {shape for _, shape in tally(store, match)}) and (named <= remote or (match.ids and named & remote)):
+        raise InputError("payloads from a source cannot be retried here, since it has their results: retry them there")
+    match = match._replace(shapes=match.shapes - remote)
     states = {State.FAILED, State.CANCELLED} if selection.targets or selection.states else {State.FAILED}
     if State.FINISHED in selection.states:  # never by accident
         states.add(State.FINISHED)

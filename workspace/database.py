@@ -42,6 +42,10 @@ CREATE TABLE resumptions (payload, attempt, sandbox, PRIMARY KEY (payload, attem
 CREATE TABLE pins (payload, copy, PRIMARY KEY (payload, copy)) WITHOUT ROWID;
 CREATE TABLE targets (target, payload, PRIMARY KEY (target, payload)) WITHOUT ROWID;
 CREATE INDEX targets_by_payload ON targets (payload);
+CREATE TABLE holdings (
+    payload INTEGER PRIMARY KEY, seen, since, staged DEFAULT 0, stage, stage_since, told, told_at,
+    rests_until DEFAULT 0, refusals DEFAULT 0, verdict, result, litter, ticket
+);
 CREATE TABLE samples (time PRIMARY KEY, others, pilots, idle, cause) WITHOUT ROWID;
 CREATE TABLE outbox (pilot, offset, frame);
 CREATE TABLE replies (request TEXT PRIMARY KEY, time, reply);

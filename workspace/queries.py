@@ -33,7 +33,12 @@ def launcher_status(store: Store, owner: Holder) -> LauncherStatus:
     else:
         state = "dead"
     process = launcher.process
-    return LauncherStatus(state, process.host, process.pid, launcher.surveyed, launcher.gaps, launcher.error)
+    source = launcher.source if launcher.process == owner.process else []
+    return LauncherStatus(state, process.host, process.pid, launcher.surveyed, launcher.gaps, launcher.error, source)
+
+
+def count_unreported(store: Store) -> int:
+    return int(store.query("SELECT count(*) FROM holdings")[0][0])
 
 
 def status(store: Store, request: Status, owner: Holder) -> Overview:
@@ -50,7 +55,9 @@ def status(store: Store, request: Status, owner: Holder) -> Overview:
         pilots[pilot.state] += 1
     launcher, attended = launcher_status(store, owner), owner.role > Role.COMMAND
     spent, prefix = round(store.ledger.spent, 4), store.pilot_name("")
-    return Overview(payloads, pilots, list(campaigns.values()), launcher, attended, spent, prefix)
+    return Overview(
+        payloads, pilots, list(campaigns.values()), launcher, attended, spent, prefix, count_unreported(store)
+    )
 
 
 def count(store: Store, request: Count) -> dict[State, int]:

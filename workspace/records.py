@@ -126,6 +126,7 @@ class Campaign(Struct):
     failed: int = 0
     paused: bool = False
     keep_going: bool = False
+    remote: bool = False  # its payloads are a source's
     reserved_until: float = 0.0  # `run` is about to lend it a pilot, so batch pilots leave it alone
 
 
@@ -244,6 +245,7 @@ class Launcher(Struct):
     notes: list[str] = []  # why its last plan started no more pilots
     remarks: list[str] = []  # what the site and its rules mean for it
     error: str | None = None  # why the scheduler is not answering
+    source: list[str] = []  # how things stand with its source
     failures: int = 0  # pilots in a row that were refused or did no work
     failure: str | None = None
     failed_at: float = 0.0
@@ -257,3 +259,4 @@ class Ledger(Struct):
     spent: float = 0.0  # node-hours, of pilots that have ended
     submissions: list[float] = []  # when, in about the last hour
     launcher: Launcher | None = None
+    last_reply: str | None = None  # of a source, whose payloads are in the store

@@ -81,6 +81,7 @@ class LauncherStatus(Struct):
     surveyed: float | None = None
     gaps: list[Gap] = []
     error: str | None = None
+    source: list[str] = []  # how things stand with its source
 
 
 class TransferStatus(Struct):
@@ -107,6 +108,7 @@ class Overview(Struct):
     attended: bool  # a launcher or a `run` is at work
     node_hours_spent: float
     pilot_prefix: str  # of the names of this workspace's jobs
+    unreported: int  # payloads from a source that has not yet taken their results
     staging: StagingStatus = field(default_factory=StagingStatus)  # empty unless it is attended
 
 

@@ -53,6 +53,7 @@ class Store:
         self.orders: list[Order] = []
         self.changes = 0  # goes up with each move, so that services can skip a step in which nothing happened
         self.holding = False  # no payload is given out, since a credential is bad
+        self.expecting = False  # a source may be about to give more, so an idle pilot stays
         self._database = database
         self._sql = sql = database.connection
         self._moved: dict[int, Row] = {}

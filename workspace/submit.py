@@ -11,7 +11,8 @@ from collections.abc import Iterable
 import msgspec
 
 from gapfit.payload.environment import current_origin
-from gapfit.payload.model import Payload, decode_payload
+from gapfit.payload.errors import InputError
+from gapfit.payload.model import Origin, Payload, decode_payload
 from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.payload.text import STDIN
 from gapfit.workspace import moves, targets
@@ -41,13 +42,48 @@ def _unpack(batch: bytes) -> list[Payload]:
     return _decode_batch(zlib.decompress(batch))
 
 
+def _new_campaign(store: Store, wanted: str, key: str) -> Campaign:
+    taken = {campaign.name for campaign in store.campaigns.values()}
+    names = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
+    return Campaign(len(store.campaigns) + 1, next(name for name in names if name not in taken), key)
+
+
 def _campaign(store: Store, request: Submit) -> Campaign:
-    campaigns = store.campaigns.values()
-    if known := next((found for found in campaigns if request.key in (found.key, found.name)), None):
-        return known
-    taken = {campaign.name for campaign in campaigns}
-    names = itertools.chain([request.name], (f"{request.name}-{n}" for n in itertools.count(2)))
-    return Campaign(len(campaigns) + 1, next(name for name in names if name not in taken), request.key)
+    known = next((found for found in store.campaigns.values() if request.key in (found.key, found.name)), None)
+    if known and known.remote:
+        raise InputError(f"the campaign {known.name} holds payloads from the launcher's source: choose another --name")
+    return known or _new_campaign(store, request.name, request.key)
+
+
+def remote_campaign(store: Store, name: str) -> Campaign:
+    """It never pauses, since only its source could mend it."""
+    if not (campaign := next((it for it in store.campaigns.values() if it.remote and it.key == name), None)):
+        store.save(campaign := msgspec.structs.replace(_new_campaign(store, name, name), remote=True, keep_going=True))
+    return campaign
+
+
+def origin_id(store: Store, origin: Origin) -> int:
+    body = msgspec.msgpack.encode(origin)
+    store.query("INSERT OR IGNORE INTO origins (body) VALUES (?)", body)
+    return int(store.query("SELECT id FROM origins WHERE body=?", body)[0][0])
+
+
+def _last_id(store: Store) -> int:
+    return int(store.query("SELECT coalesce(max(id), 0) FROM payloads")[0][0])
+
+
+def append(store: Store, campaign: int, origin: int, payloads: dict[bytes, Payload]) -> list[Row]:
+    """Add these, by their keys, as ready."""
+    added, specs = [], []
+    for number, (key, payload) in enumerate(payloads.items(), _last_id(store) + 1):
+        row = Row(number, State.READY, 0, 0)
+        row.shape = store.shape_id(moves.adopt(row, payload, campaign))
+        added.append(row)
+        if row.stages_out:
+            targets.declare(store, number, payload.outputs)
+        specs.append((number, campaign, key, origin, _encode(payload)))
+    store.add(added, specs)
+    return added
 
 
 class _Merge:
@@ -56,10 +92,7 @@ class _Merge:
         self.campaign = _campaign(store, request)
         self.counts = Submitted(self.campaign.name)
         self.resumes = self.campaign.id in store.campaigns
-        origin = msgspec.msgpack.encode(request.origin)
-        store.query("INSERT OR IGNORE INTO origins (body) VALUES (?)", origin)
-        self.origin: int = store.query("SELECT id FROM origins WHERE body=?", origin)[0][0]
-        self.last_old: int = store.query("SELECT coalesce(max(id), 0) FROM payloads")[0][0]
+        self.origin, self.last_old = origin_id(store, request.origin), _last_id(store)
         self.present = bytearray(self.last_old + 1 if self.resumes else 0)  # by id: is it still in the file?
         self.occurrences: Counter[bytes] = Counter()
 
@@ -83,16 +116,7 @@ class _Merge:
                 if self.renew(rows[number], decode_payload(spec), payload := fresh.pop(key)):
                     respecified.append((self.origin, _encode(payload), number))
             self.store.respecify(respecified)
-        added, specs = [], []
-        for number, (key, payload) in enumerate(fresh.items(), self.last_old + self.counts.new + 1):
-            row = Row(number, State.READY, 0, 0)
-            row.shape = self.store.shape_id(moves.adopt(row, payload, self.campaign.id))
-            added.append(row)
-            if row.stages_out:
-                targets.declare(self.store, number, payload.outputs)
-            specs.append((number, self.campaign.id, key, self.origin, _encode(payload)))
-        self.store.add(added, specs)
-        self.counts.new += len(added)
+        self.counts.new += len(append(self.store, self.campaign.id, self.origin, fresh))
 
     def renew(self, row: Row, old: Payload, new: Payload) -> bool:
         """Whether it will run under the new fields."""

@@ -105,7 +105,12 @@ class Feeder:
         self._recalled_at = {n: at for n, at in self._recalled_at.items() if at > time.monotonic() - RECALL_INTERVAL}
         self._recall_paused(stocks)
         for stock in order:
-            if stock.pilot.hosts and stock.room() > 0 and not self._borrow(stock, stocks) and not stock.held.total():
+            if (
+                stock.pilot.hosts
+                and stock.room() > 0
+                and not self._borrow(stock, stocks)
+                and not (stock.held.total() or (store.expecting and stock.pilot.campaign is None))
+            ):
                 stock.pilot.draining = True
                 store.save(stock.pilot)
                 self._post.send(stock.pilot, Drain())

@@ -8,7 +8,7 @@ from typing import Any
 
 from gapfit.launcher.pilots.delivery import Delivery
 from gapfit.launcher.pilots.intake import Intake
-from gapfit.launcher.pilots.lanes import Lanes
+from gapfit.launcher.pilots.lanes import Lanes, Transfer
 from gapfit.launcher.pilots.post import Post
 from gapfit.launcher.pilots.warden import Warden
 from gapfit.launcher.settings import Settings
@@ -16,6 +16,8 @@ from gapfit.payload.files import masked
 from gapfit.payload.units import plural
 from gapfit.stagers.base import Stagers
 from gapfit.stagers.cache import DISK_FULL
+from gapfit.stagers.deliver import Parcel, deliver
+from gapfit.stagers.meter import Meter
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.requests import Retry, StagingStatus, Submit, TransferStatus
 
@@ -26,7 +28,8 @@ class Staging:
     def __init__(self, owner: Owner, post: Post, settings: Settings) -> None:
         self._warden = warden = Warden(owner, settings.credentials)
         self._lanes = {way: Lanes(owner, settings.staging, warden) for way in ("in", "out")}
-        stagers = Stagers(warden.credentials)
+        self.credentials, self._confirm = warden.credentials, owner.confirm
+        self._stagers = stagers = Stagers(warden.credentials)
         self._intake = Intake(owner, post, self._lanes["in"], stagers, settings.staging)
         self._delivery = Delivery(owner, self._lanes["out"], stagers, self._intake.supply.distrust)
         for kind in (Submit, Retry):
@@ -43,6 +46,14 @@ class Staging:
         for lanes in self._lanes.values():
             lanes.start()
 
+    def add(self, transfer: Transfer) -> None:
+        """An upload that is no payload's output."""
+        self._lanes["out"].add(transfer)
+
+    def send(self, path: str, url: str, meter: Meter) -> None:
+        """One try, in such a transfer."""
+        deliver(self._stagers[url], Parcel(path, path, url), self._confirm, meter)
+
     def close(self) -> None:
         self._warden.close()
         for lanes in self._lanes.values():
@@ -55,7 +66,7 @@ class Staging:
             for it in itertools.islice(itertools.chain(lanes.running, lanes.delayed(), cramped), SHOWN):
                 fault = None if it in lanes.running else it.fault
                 shown.append(TransferStatus(way, masked(it.url), it.meter.done, it.meter.size, fault))
-        more = len(supply.transfers) + self._delivery.pending - len(shown)
+        more = max(len(supply.transfers) + self._delivery.pending - len(shown), 0)
         return StagingStatus(shown, more, supply.cache.used, supply.cache.cap, self._warden.problem)
 
     def reasons(self) -> list[str]:

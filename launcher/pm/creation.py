@@ -8,9 +8,9 @@ import shutil
 from typing import Any, NamedTuple
 
 from gapfit.launcher.pm.messages import Node
-from gapfit.launcher.settings import choice
 from gapfit.payload import fields
 from gapfit.payload.errors import InputError
+from gapfit.payload.fields import choice
 from gapfit.payload.model import ALL_RANKS, Part, Payload, Streams
 
 MOST_PROCESSES = 100_000

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from gapfit.launcher.groups.direct import Group
 from gapfit.launcher.pm.messages import Node, element
-from gapfit.launcher.settings import choice
-from gapfit.payload.fields import Check, whole
+from gapfit.payload.fields import Check, choice, whole
 from gapfit.payload.model import Streams
 
 ANY = "*"

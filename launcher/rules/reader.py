@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gapfit.launcher.rules.model import OPTIONS, Rules, Scope
-from gapfit.launcher.settings import CHECKS, Cap, choice
+from gapfit.launcher.settings import CHECKS, Cap
 from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError
+from gapfit.payload.fields import choice
 from gapfit.payload.text import Toml, at
 
 # The [batch] settings that [launcher] can put a ceiling on, under their own names.

@@ -1,0 +1,1 @@
+"""The PanDA pilot API. Nothing outside this folder knows its words."""
