@@ -121,8 +121,9 @@ class Attempt:
         env = self.base.copy()
         if given.cores:
             env.setdefault(b"OMP_NUM_THREADS", b"%d" % given.cores)
-        for name, value in (self.node.devices_of(berth) | payload.env | part.env).items():
-            env[os.fsencode(name)] = os.fsencode(value)
+        if self.node.seat.variables or payload.env or part.env:
+            for name, value in (self.node.devices_of(berth) | payload.env | part.env).items():
+                env[os.fsencode(name)] = os.fsencode(value)
         env[b"PWD"] = cwd.encode()
         env[b"GAPFIT_ID"] = b"%d" % given.id
         env[b"GAPFIT_ATTEMPT"] = b"%d" % given.attempt
@@ -242,7 +243,9 @@ class Attempt:
         self.announce(pids)
 
     def _rank_ended(self, rank: int, code: int, error: str | None) -> None:
-        self.exit_code, self.error = code, error or sandbox.complaint(self._missing_outputs())
+        self.exit_code, self.error = code, error
+        if self.payload.outputs and not error:
+            self.error = sandbox.complaint(self._missing_outputs())
         self._settle()
 
     def _missing_outputs(self) -> list[str]:

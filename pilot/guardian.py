@@ -36,7 +36,7 @@ def _catch_signals() -> int:
 def _wind_up(manager: ProcessManager, wakeup: int) -> None:
     manager.abandon()
     while (due := manager.step()) < math.inf and not manager.done:
-        boards = {board.descriptor: board for board in (manager.node.controls, manager.node.outputs) if board}
+        boards = {board.descriptor: board for board in (manager.node.controls, manager.node.outputs)}
         for descriptor in select.select([wakeup, *boards], [], [], max(due - time.monotonic(), 0))[0]:
             boards[descriptor].serve() if descriptor in boards else os.read(wakeup, 4096)
         manager.report()  # to nobody
@@ -46,11 +46,12 @@ def _serve(manager: ProcessManager, channel: Channel, wakeup: int) -> bool:
     """Whether it ended as it was told to."""
     due = next_report = 0.0
     node = manager.node
+    boards = node.controls, node.outputs
+    everything = [wakeup, channel.descriptor, *(board.descriptor for board in boards)]
     while not channel.closed:
         timeout = min(max(due - time.monotonic(), 0), 3600)
         blocked = [channel.descriptor] if channel.unsent else []
-        boards = {board.descriptor: board for board in (node.controls, node.credit > 0 and node.outputs) if board}
-        readable, writable, _ = select.select([wakeup, channel.descriptor, *boards], blocked, [], timeout)
+        readable, writable, _ = select.select(everything if node.credit > 0 else everything[:-1], blocked, [], timeout)
         if wakeup in readable and os.read(wakeup, 4096).strip(bytes([signal.SIGCHLD])):
             return False
         if writable:
@@ -59,8 +60,9 @@ def _serve(manager: ProcessManager, channel: Channel, wakeup: int) -> bool:
             for message in channel.receive():
                 for order in ORDERS.decode(message):
                     manager.obey(order)
-        for descriptor in boards.keys() & readable:
-            boards[descriptor].serve()
+        for board in boards:
+            if board.descriptor in readable:
+                board.serve()
         due = manager.step()
         if manager.done:
             os.set_blocking(channel.descriptor, True)

@@ -181,13 +181,14 @@ class ProcessManager:
             attempt.not_started(error)
             return
         self._attempts[given.id] = attempt
-        attempt.announce()
         if not found:
             attempt.end(Outcome.CUT, "its sandbox is gone, so it starts afresh")
         elif payload.setup is None:
             attempt.advance()
         else:
             self._setups.run_for(attempt, payload.setup)
+        if not (attempt.commanding or attempt.over):
+            attempt.announce()
 
     def _finish(self, attempt: Attempt) -> None:
         node, result = self.node, attempt.result()

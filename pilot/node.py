@@ -2,7 +2,9 @@
 
 import errno
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from gapfit.pilot.devices import Device, visibility
 from gapfit.pilot.endings import Endings
@@ -24,7 +26,7 @@ class Timed(Protocol):
     def out_of_time(self) -> Callable[[], None]: ...
 
 
-class Berth(NamedTuple):
+class Berth(Struct, gc=False):
     """What one rank holds."""
 
     slots: list[int]
@@ -62,15 +64,17 @@ class Node:
         cores, gpus, free, devices = given.cores, given.gpus, self.free, self._devices
         if count * cores > len(free) or count * gpus > len(devices) or count * given.memory > self._memory:
             return None
-        berths = [Berth(free[n * cores : (n + 1) * cores], devices[n * gpus : (n + 1) * gpus]) for n in range(count)]
-        del free[: count * cores], devices[: count * gpus]
+        berths: list[Berth] = []
+        while len(berths) < count:
+            berths.append(Berth(free[:cores], devices[:gpus]))
+            del free[:cores], devices[:gpus]
         self._memory -= count * given.memory
         return berths
 
     def release(self, given: Assignment, berths: list[Berth]) -> None:
-        for slots, devices in berths:
-            self.free += slots
-            self._devices += devices
+        for berth in berths:
+            self.free += berth.slots
+            self._devices += berth.devices
             self._memory += given.memory
 
     def cpus_of(self, berth: Berth) -> set[int]:

@@ -4,7 +4,9 @@ import errno
 import os
 import signal
 import stat
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 Env = dict[bytes, bytes]
 Action = tuple[Any, ...]  # one of posix_spawn's file actions
@@ -15,7 +17,7 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
 
-class Step(NamedTuple):
+class Step(Struct, gc=False):
     argv: list[str]
     cwd: str
     env: Env
@@ -59,14 +61,14 @@ def check_input(path: str) -> None:
 
 def spawn(step: Step, streams: list[Action], cpus: set[int], home: set[int]) -> int:
     """Run it in a new session, on `cpus` out of the worker's `home`."""
-    argv, cwd, env, _ = step
-    os.chdir(cwd)
+    argv = step.argv
+    os.chdir(step.cwd)
     if cpus:
         os.sched_setaffinity(0, cpus)
     try:
         if "/" not in argv[0]:
             os.putenv(b"PATH", step.path)
-        return os.posix_spawnp(argv[0], argv, env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+        return os.posix_spawnp(argv[0], argv, step.env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
     except ValueError as error:  # such as a NUL in a word, or `=` in a variable's name
         raise OSError(errno.EINVAL, str(error), argv[0]) from None
     finally:

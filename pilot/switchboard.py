@@ -11,9 +11,6 @@ class Switchboard:
         self._handlers: dict[int, Callable[[], None]] = {}
         self.descriptor = self._epoll.fileno()
 
-    def __bool__(self) -> bool:
-        return bool(self._handlers)
-
     def add(self, descriptor: int, handler: Callable[[], None], events: int = select.EPOLLIN) -> None:
         os.set_blocking(descriptor, False)
         self._epoll.register(descriptor, events)
