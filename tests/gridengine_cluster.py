@@ -40,7 +40,7 @@ class Grid:
         self.user.clean_up()
         self.root.shell("qdel", "-f", "-u", "*", code=None)
         self.undo.close()
-        until(lambda: not self.states("*") and not self.root.shell("qselect", "-qs", "duE", code=None).stdout)
+        until(lambda: not self.states("*") and not self.root.shell("qselect", "-qs", "dE", code=None).stdout)
         self.user = self._user("nobody")
 
     def administer(self, command, undo):

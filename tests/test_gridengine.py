@@ -59,10 +59,6 @@ def bed(grid):
     return bed_of(grid)
 
 
-class TestGridEngine(Contract):
-    pass
-
-
 def test_backfill_takes_whole_hosts_and_does_not_move_the_big_job(grid):
     user = grid.user
     grid.occupy("-l h_rt=600,h=n1")
@@ -241,3 +237,7 @@ def test_no_recorded_failure_drops_or_doubles_a_pilot(grid):
     assert_each_ran_once(user, 8)
     assert len({row["pilot"] for row in user.json("list")}) == 1
     user("launcher", "stop", "--cancel")
+
+
+class TestGridEngine(Contract):
+    """Last, since hosts take half a minute to find a master that was down."""
