@@ -78,12 +78,8 @@ class PbsCluster:
 
     def pilots(self, states="QHRSE"):
         """This user's, oldest first."""
-        here = [job for job in self.jobs("-x").values() if job["Job_Name"].startswith(self.prefix)]
-        return [job for job in here if job["job_state"] in states]
-
-    @property
-    def prefix(self):
-        return self.user.json("status")["pilot_prefix"]
+        prefix, jobs = self.user.json("status")["pilot_prefix"], self.jobs("-x").values()
+        return [job for job in jobs if job["Job_Name"].startswith(prefix) and job["job_state"] in states]
 
     def workers(self):
         """A job gets none of its submitter's variables, so they are known by their folder."""
