@@ -12,7 +12,7 @@ from gapfit.pilot.trees import Forest, Tree
 
 FASTEST, SLOWEST = 0.2, 5.0  # seconds between looks
 _CLAIM_TIME = 30.0  # a kill that ended no rank by then is not blamed for a later SIGKILL
-_SHARE = 100  # looking may take one part in this many of a core
+_SHARE, _SHARE_WITH_LIMITS = 0.01, 0.05  # of a core, that looking may take
 
 
 def _size(pids: list[int], *, exact: bool) -> int:
@@ -37,6 +37,7 @@ class MemoryWatch:
     def __init__(self, forest: Forest) -> None:
         self.due = 0.0
         self._forest = forest
+        self._cost = 0.0  # CPU seconds of the last look
         self._kills = self._counted = cgroup.oom_kills()  # those that are accounted for, and those at the last count
         self._counted_at = time.monotonic()
 
@@ -59,7 +60,10 @@ class MemoryWatch:
         if now > self._counted_at + _CLAIM_TIME:
             self._kills = max(self._kills, self._counted)
             self._counted, self._counted_at = cgroup.oom_kills(), now
-        self.due = now + min(max(FASTEST, _SHARE * (time.process_time() - began)), SLOWEST)
+        # One dear look, such as that which loads psutil, must not put off the next.
+        last, self._cost = self._cost, time.process_time() - began
+        share = _SHARE_WITH_LIMITS if any(attempt.payload.memory for attempt in attempts) else _SHARE
+        self.due = now + min(max(FASTEST, min(last, self._cost) / share), SLOWEST)
 
     def explain(self, attempt: Attempt, tree: Tree, *, company: bool) -> None:
         """End it with the right reason, if the kernel killed this rank for lack of memory."""

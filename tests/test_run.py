@@ -64,11 +64,13 @@ def test_how_commands_are_run(user):
         "cwd": {"command": ["pwd"], "cwd": "tools"},
         "wrapper": {"command": "echo $W", "wrapper": ["env", "W=wrapped"]},
         "huge": {"command": f": {'x' * 1_000_000}; echo big"},
+        "init": {"command": "UCX_TLS=self,sm python -c 'from mpi4py import MPI; print(MPI.COMM_WORLD.size)'"},
         "mpi": {"command": "mpiexec -n 2 python -c 'from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2'"},
     }
     user("run", user.payloads(*({"name": name, **fields} for name, fields in payloads.items())), "--workers", 2)
     assert {name: user.stdout(row).strip() for name, row in user.by_name().items()} == {
         "list": "$HOME a  b",
+        "init": "1",
         "path": "found",
         "stdin": "4",
         "sigpipe": "y\n141",
