@@ -1,4 +1,4 @@
-"""One attempt on a worker: its sandbox, its chores, the process of each of its ranks here, and its verdict."""
+"""One attempt on a worker: its sandbox, its inputs, the process of each of its ranks here, and its verdict."""
 
 import errno
 import math
@@ -6,13 +6,13 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
 
 from gapfit.payload.files import matches
 from gapfit.payload.model import Origin, Part, Payload, sandbox_path
 from gapfit.payload.states import Outcome
 from gapfit.payload.units import format_duration
-from gapfit.pilot import sandbox
+from gapfit.pilot import inputs, sandbox
 from gapfit.pilot.node import FAULTS, Berth, Node
 from gapfit.pilot.records import Assignment, End, Feed, Fence, Finished, Started
 from gapfit.pilot.spawn import Step, log_files
@@ -21,14 +21,6 @@ from gapfit.pilot.trees import Tree, offer
 _BASH = ["bash", "--norc", "-o", "pipefail"]  # without --norc, bash reads ~/.bashrc if it was started below sshd
 _LONGEST_ARGUMENT = 32_000  # characters that always fit Linux's 128 KiB
 WHOLE = Part()
-
-
-class Chore(NamedTuple):
-    """What comes before the command. It is a process, so that it holds up no other payload, and can be killed."""
-
-    argv: list[str]
-    failure: str
-    target: str | None = None  # a path whose folder it needs
 
 
 def describe_exit(status: int) -> tuple[int, str | None]:
@@ -62,7 +54,8 @@ class Attempt:
         self.base = origin.env  # replaced by the exports of its setup
         self.started = time.time()
         self.clock = time.monotonic()
-        self.chores: list[Chore] = []
+        self.chore: Callable[[], object] | None = None  # what may be slow, and must come before its command
+        self.copies = False  # its inputs are for this worker to copy
         self.helpers: set[Tree] = set()  # a chore, or coprocesses
         self.trees: dict[Tree, int] = {}  # with their ranks
         self.commanding = False  # its ranks have started
@@ -81,12 +74,9 @@ class Attempt:
         if self.assignment.resume_in:
             self.resumable = True
             if wait := sandbox.busy_for(self.sandbox):
-                self.chores.append(Chore(["sleep", f"{wait:.1f}"], "cannot wait for its last attempt to end"))
-            return True
-        for source in self.payload.inputs:
-            target = f"{self.sandbox}/{source.name}"
-            argv = ["cp", "-RLT", "--reflink=auto", "--", source.url, target]
-            self.chores.append(Chore(argv, f"cannot copy its input {source.name!r}", target))
+                self.chore = partial(time.sleep, wait)
+        elif self.payload.inputs:
+            self.copies = True
         return True
 
     def announce(self, pids: Sequence[int] = ()) -> None:
@@ -96,15 +86,16 @@ class Attempt:
         )
 
     def advance(self) -> None:
-        """Start its next chore, else its ranks."""
+        """Start its chore, else its ranks."""
         try:
-            if not self.chores:
+            if self.copies and not inputs.are_light(self.payload):
+                self.chore = self._copy_aside
+            if self.chore:
+                self.helpers.add(self.node.aside(self, self.chore, self.node.cpus_of(self.berths[0])))
+            elif self.copies and (failure := inputs.copy(self.payload, self.sandbox)):
+                self.fail(1, failure)
+            else:
                 self._command()
-                return
-            if target := self.chores[0].target:
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-            step = Step(self.chores[0].argv, self.sandbox, self.base, ours=True)
-            self.helpers.add(self.node.start(self, step, log_files(self.sandbox), self.node.cpus_of(self.berths[0])))
         except OSError as error:
             self.not_started(error)
 
@@ -151,10 +142,12 @@ class Attempt:
         if self.commanding or self.verdict or self.error:
             self._settle()
         elif error:
-            self.fail(code, self.chores[0].failure)
+            self.fail(code, sandbox.last_words(self.sandbox) or f"cannot make its sandbox ready: {error}")
         else:
-            del self.chores[0]
-            self.advance()
+            try:
+                self._command()
+            except OSError as fault:
+                self.not_started(fault)
 
     def fail(self, exit_code: int | None, error: str) -> None:
         """Its own failure. Whatever else of it runs is ended, unless that is already under way."""
@@ -221,6 +214,11 @@ class Attempt:
         given, usage = self.assignment, (time.monotonic() - self.clock, self.cpu, self.peak)
         who = given.id, given.turn, self.node.seat.rank
         return Finished(*who, self.started, outcome, *usage, self.exit_code, error, self.resumable)
+
+    def _copy_aside(self) -> str | None:
+        if failure := inputs.copy(self.payload, self.sandbox):
+            sandbox.append(self.sandbox, 2, f"{sandbox.SIGNATURE}{failure}\n".encode())
+        return failure
 
     def _ask(self, number: int, due: float) -> list[bool]:
         """Whether each rank handles its checkpoint's signal."""

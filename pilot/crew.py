@@ -76,8 +76,8 @@ class Crew(Attempt):
 
     @property
     def _waits_for_all(self) -> bool:
-        """Coprocesses last as long as the whole group."""
-        return bool(self.payload.coprocesses)
+        """Coprocesses and inputs last as long as the whole group."""
+        return bool(self.payload.coprocesses or self.payload.inputs)
 
     @property
     def _needs_sandbox(self) -> bool:

@@ -1,16 +1,20 @@
 """The process manager: fills one worker's slots from a short queue, and sees each attempt to its end."""
 
+import contextlib
 import importlib
 import math
+import os
 import signal
 import time
 from collections import deque
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from gapfit.payload.model import Origin, Payload, Streams, decode_payload
 from gapfit.payload.states import Outcome
-from gapfit.pilot import records, sandbox
+from gapfit.pilot import inputs, records, sandbox
 from gapfit.pilot.attempt import Attempt, describe_exit
 from gapfit.pilot.memory import MemoryWatch
 from gapfit.pilot.node import Berth, Node
@@ -40,6 +44,14 @@ def _kind(given: Assignment, payload: Payload) -> type[Attempt]:
 
         return Crew
     return Attempt
+
+
+class _Tidying(NamedTuple):
+    node: Node
+    result: Finished
+
+    def reaped(self, tree: Tree) -> None:
+        self.node.tell(self.result)
 
 
 class ProcessManager:
@@ -164,6 +176,9 @@ class ProcessManager:
             self.node.tell(msgspec.structs.replace(self._held.popleft()[1], outcome=outcome, error=reason))
         for attempt in list(self._attempts.values()):
             attempt.cut(outcome, reason, grace)
+        for tree, owner in self.node.owners.items():
+            if isinstance(owner, _Tidying):
+                self.node.endings.graces.setdefault(tree, time.monotonic() + HOLD)
         self._setups.stop()
 
     def _start(self, given: Assignment, berths: list[Berth]) -> None:
@@ -199,8 +214,24 @@ class ProcessManager:
             sandbox.mark_saving(attempt.sandbox, False)
         if (result.exit_code in _SUSPECT_EXITS or attempt.resumable) and not (attempt.verdict or node.seat.direct):
             self._held.append((time.monotonic() + HOLD, result))
+        elif attempt.copies and result.outcome != Outcome.FAILED and not attempt.resumable:
+            self._tidy(attempt, result)
         else:
             node.tell(result)
+
+    def _tidy(self, attempt: Attempt, result: Finished) -> None:
+        """Its result waits for this, or the cache could give up the sources that its copies are compared with."""
+        node, payload, results = self.node, attempt.payload, inputs.outputs(attempt.payload, attempt.sandbox)
+        remove = partial(inputs.remove, payload, attempt.sandbox, results)
+        if inputs.are_light(payload) and len(results) <= inputs.FEW and not any(map(os.path.isdir, results)):
+            remove()
+        else:
+            with contextlib.suppress(OSError):  # then they stay
+                tree = node.aside(_Tidying(node, result), remove, set())
+                if self.stopping:
+                    node.endings.graces[tree] = time.monotonic() + HOLD
+                return
+        node.tell(result)
 
     def _enforce_times(self, now: float) -> None:
         node = self.node

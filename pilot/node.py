@@ -9,7 +9,7 @@ from msgspec import Struct
 from gapfit.pilot.devices import Device, visibility
 from gapfit.pilot.endings import Endings
 from gapfit.pilot.records import Assignment, Finished, Note, Returned, Seat, Started
-from gapfit.pilot.spawn import Action, Step, spawn
+from gapfit.pilot.spawn import Action, Step, fork, spawn
 from gapfit.pilot.switchboard import Switchboard
 from gapfit.pilot.trees import Forest, Tree
 
@@ -88,5 +88,11 @@ class Node:
     def start(self, owner: Owner, step: Step, streams: list[Action], cpus: set[int]) -> Tree:
         """With no CPUs named, it gets all."""
         tree = self.forest.plant(lambda: spawn(step, streams, cpus or self.cpus, self.cpus))
+        self.owners[tree] = owner
+        return tree
+
+    def aside(self, owner: Owner, call: Callable[[], object], cpus: set[int]) -> Tree:
+        """For what may be slow. As a process it holds up no other payload, and can be killed."""
+        tree = self.forest.plant(lambda: fork(call, cpus or self.cpus))
         self.owners[tree] = owner
         return tree

@@ -12,6 +12,7 @@ from gapfit.pilot.spawn import make_folder
 # then, so it leaves a mark, and the next attempt waits that time out.
 LAST_CHANCE = 10.0
 _MARK = ".gapfit-saving"
+SIGNATURE = "gapfit: "
 
 
 def prepare(own: str, earlier: str | None) -> bool:
@@ -43,6 +44,13 @@ def busy_for(sandbox: str) -> float:
 
 def complaint(missing: list[str]) -> str | None:
     return f"it did not make its output {missing[0]!r} in its sandbox" if missing else None
+
+
+def last_words(sandbox: str) -> str:
+    """What a process of ours, which has failed, left in its `stderr`."""
+    with contextlib.suppress(OSError):
+        return "".join(Path(sandbox, LOGS[1]).read_text(errors="replace").split(SIGNATURE)[1:][-1:]).strip()
+    return ""
 
 
 def append(sandbox: str, stream: int, data: bytes) -> None:

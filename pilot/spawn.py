@@ -1,9 +1,11 @@
 """Start one process, in the guardian. With a single thread it can lend the child its own directory and CPUs."""
 
+import contextlib
 import errno
 import os
 import signal
 import stat
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -74,3 +76,28 @@ def spawn(step: Step, streams: list[Action], cpus: set[int], home: set[int]) -> 
     finally:
         if others := home - cpus:  # step off its CPUs, or we would wait behind it while another stands idle
             os.sched_setaffinity(0, others)
+
+
+def fork(call: Callable[[], object], cpus: set[int]) -> int:
+    """Run our own code in a new session, with none of the guardian's descriptors. It exits 1 if that returns true."""
+    ready, tell = os.pipe()
+    try:
+        if not (pid := os.fork()):
+            try:
+                signal.set_wakeup_fd(-1)
+                for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                    signal.signal(number, signal.SIG_DFL)
+                os.setsid()
+                for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2}:
+                    with contextlib.suppress(OSError):
+                        os.close(descriptor)
+                if cpus:
+                    os.sched_setaffinity(0, cpus)
+                os._exit(bool(call()))
+            finally:
+                os._exit(1)
+    finally:
+        os.close(tell)
+        os.read(ready, 1)  # until it has its session, a signal could not reach it
+        os.close(ready)
+    return pid

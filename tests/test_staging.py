@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
+
 
 def test_each_attempt_gets_its_own_copy_of_each_input(user):
     user.write("data/shared file", "clean\n")
@@ -88,3 +90,43 @@ def test_an_output_that_cannot_be_read_is_made_again(user):
     user("run", path, code=1)
     user("run", path)
     assert (user.folder / "out/r").exists()
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+def test_only_copies_that_are_unchanged_and_no_output_are_removed(user, size):
+    names = ["same", "written", "moved", "output", "linked", "orphan"]
+    for name in names:
+        user.write(name, "x" * size)
+    outputs = ["output", {"name": "link", "url": "out/"}]
+    command = f"printf y 1<>written; mv moved away; ln -s linked link; rm {user.folder}/orphan; cmp same output"
+    user("run", user.payloads({"command": command, "inputs": names, "outputs": outputs}))
+    left = set(os.listdir(user.json("show", 1)["sandbox"]))
+    assert left == {"stdout", "stderr", "written", "away", "output", "linked", "link", "orphan"}
+    assert (user.folder / "out/link").read_text() == (user.folder / "same").read_text() == "x" * size
+
+
+def test_a_folder_of_inputs_keeps_what_is_new_and_a_failure_keeps_all(user):
+    for name in ("gone/a", "deep/a", "deep/b", "c"):
+        user.write(f"tree/{name}", "x")
+    payloads = (
+        {"command": "cp -p tree/c tree/new; mkdir out; ln -s ../tree/deep/b out", "outputs": ["out"]},
+        {"command": f"rm -r tree/deep; ln -s {user.folder}/tree/deep tree"},
+        {"command": "false"},
+        {"command": "true", "checkpoint": {"signal": "USR1"}},
+        {"command": "sleep 0.$((GAPFIT_RANK * 3)); cat tree/c", "ranks": 2},
+    )
+    user("run", user.payloads(*({**it, "inputs": ["tree"]} for it in payloads)), "--slots", 1, "--workers", 2, code=1)
+    rows = user.json("list")
+    trees = [Path(row["sandbox"], "tree") for row in rows]
+    left = [{str(it.relative_to(tree)) for it in tree.rglob("*") if it.is_file()} for tree in trees]
+    whole = {"gone/a", "deep/a", "deep/b", "c"}
+    assert left == [{"new", "deep/b"}, set(), whole, whole, set()]
+    assert [row["state"] for row in rows] == ["finished", "finished", "failed", "finished", "finished"]
+    assert user.lines("tree/deep/a") == ["x"]
+
+
+def test_an_input_that_cannot_be_copied_is_named(user):
+    user.write("tree/a", "x")
+    (user.folder / "tree/link").symlink_to("nowhere")
+    user("run", user.payloads({"command": "true", "inputs": ["tree"]}), code=1)
+    assert user.json("show", 1)["error"] == "cannot copy its input 'tree': No such file or directory"
