@@ -23,9 +23,10 @@ class Cause(StrEnum):
 
 
 _PATTERNS = {
-    Cause.INPUT_MISSING: r"cannot read its input .*(No such file|no such file|answered 404|not found)",
-    Cause.NO_REPLICA: r"cannot read its input .*no replica",
-    Cause.INPUT_CORRUPT: r"cannot read its input .*its checksum is",
+    Cause.INPUT_CORRUPT: r"cannot read its input .*(its checksum is|it has \d+ bytes, and|it is longer than)",
+    Cause.NO_REPLICA: r"cannot read its input rucio://\S+ (it has no replica|.*identifier not found)",
+    # 3011 is XRootD's number for it, whose redirectors use other words than its servers.
+    Cause.INPUT_MISSING: r"cannot read its input .*([Nn]o such file|answered (404|410)|\[3011\])",
     Cause.INPUT: r"cannot (read|copy) its input",
     Cause.SETUP: r"its setup ",
     Cause.START: r"cannot start",

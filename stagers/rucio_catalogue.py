@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import requests
-from rucio.client import Client
 from rucio.common import exception
 from rucio.common.config import config_get
 
@@ -15,6 +14,11 @@ from gapfit.stagers import CredentialError, MissingError, PassingError, StagingE
 from gapfit.stagers.base import TIMEOUT
 from gapfit.stagers.credentials import Credentials
 from gapfit.stagers.secrets import scrubbed
+
+try:
+    from rucio.client import Client
+except exception.ConfigLoadingError:  # it reads that file as it is imported
+    raise StagingError("rucio.cfg cannot be read: check RUCIO_CONFIG, where gapfit starts") from None
 
 _SILENT = logging.Logger("rucio", logging.CRITICAL + 1)  # it would log passwords among its headers
 _PASSING = (

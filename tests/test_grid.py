@@ -12,6 +12,8 @@ import pytest
 from grid import S3_KEYS, Grid, GridUser, proxy_for, why_not
 from helpers import ROOT, gate, until
 
+from gapfit.payload.causes import Cause, cause_of
+
 pytestmark = pytest.mark.xdist_group("grid")
 
 ODD, BIG = "a b;$(touch x) %41'é", "big é"
@@ -72,6 +74,7 @@ def there_and_back(user, base):
     assert [rows[name]["state"] for name in ("down", "one", "absent")] == ["finished", "finished", "failed"], rows
     assert f"{base}/nothing" in rows["absent"]["error"]
     assert "tried" not in rows["absent"]["error"]  # it is known for a lasting fault
+    assert cause_of(rows["absent"]["error"]) == Cause.INPUT_MISSING
     assert not (user.folder / "x").exists()
 
 
@@ -266,7 +269,7 @@ def test_rucio_tries_each_replica_and_registers_outputs(user, servers, place):
     rows = run(user, *(fetch(name, f"rucio://{place}:{name}") for name in [*copies, "unknown"]), *outputs, code=1)
     assert {name for name, row in rows.items() if row["state"] == "finished"} == {"first", "second", "lone", "up"}, rows
     assert f"should be adler32:{adler32}" in rows["bad"]["error"]
-    assert "not found" in rows["unknown"]["error"]
+    assert [cause_of(rows[name]["error"]) for name in ("bad", "unknown")] == [Cause.INPUT_CORRUPT, Cause.NO_REPLICA]
     assert "never replaces" in rows["taken"]["error"]
     stored = files_in(servers / "xrootd" / place / "one" / place)
     assert (stored["out"], stored["first"]) == (DATA, DATA)
