@@ -15,6 +15,7 @@ from gapfit.launcher.session import Session
 from gapfit.launcher.settings import DEFAULT_FILE, Settings, load_settings, located
 from gapfit.payload.fields import duration
 from gapfit.payload.states import State
+from gapfit.payload.units import plural
 from gapfit.workspace.lease import Holder
 from gapfit.workspace.requests import Count, Halt, Selection, Status, Why
 
@@ -129,8 +130,10 @@ def stop(
 
     with Session(folder) as session:
         holder = daemon.stop(session, Halt(cancel=cancel), wait=True)
+        owed = session.call(Status()).unreported
     text = f"Stopped the launcher ({holder.process})." if holder else "No launcher was running."
-    _report("stopped", holder, text + " No pilot is left." * cancel, as_json)
+    warning = f" The source has yet to get {plural(owed, 'result')}: start or drain the launcher before it gives up."
+    _report("stopped", holder, text + " No pilot is left." * cancel + warning * bool(owed), as_json)
 
 
 def drain(

@@ -14,6 +14,7 @@ from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError
 from gapfit.payload.states import UNFINISHED
+from gapfit.payload.units import plural
 from gapfit.workspace.lease import DeposedError, Holder, Role
 from gapfit.workspace.records import PilotState
 from gapfit.workspace.requests import Halt, Selection, Status, StepAside, Why
@@ -105,6 +106,9 @@ def stop(session: Session, request: Halt, *, wait: bool) -> Holder | None:
         status = session.call(Status())
         if status.pilots[PilotState.QUEUED] + status.pilots[PilotState.RUNNING] + status.unreported:
             serve(session, halt=request)  # stand in for it, with its settings
+    elif holder is None and request.drain and (count := session.call(Status()).unreported):
+        print(f"Standing in for the launcher, until its source has {plural(count, 'more result')}.", file=sys.stderr)
+        serve(session, halt=request)
     while holder and wait and session.call(StepAside(Role.COMMAND)) == holder:
         if time.monotonic() > patience and not request.drain:
             raise GapfitError(f"the launcher ({holder.process}) is still trying to stop: see `gapfit status`")

@@ -34,7 +34,7 @@ class StandIn:
     token = "stand-in-token"
 
     def __init__(self):
-        self._jobs, self._waiting, self._finals, self._killed, self._ids = {}, [], {}, set(), itertools.count(1)
+        self._jobs, self._waiting, self.finals, self._killed, self._ids = {}, [], {}, set(), itertools.count(1)
         self.secrets = None
 
     def submit(self, n=1, inputs=(), outputs=(), storage=STORAGE, scope="test", **attributes):
@@ -63,7 +63,7 @@ class StandIn:
         return [self._outcome(number) for number in ids]
 
     def _outcome(self, number):
-        if not (final := self._finals.get(number)):
+        if not (final := self.finals.get(number)):
             return "activated" if number in self._waiting else "sent", 0
         status = "closed" if final.get("job_sub_status") == "pilot_closed" else final["job_status"]
         if status == "finished" and set(json.loads(final["job_output_report"])) != self._made(number):
@@ -87,10 +87,10 @@ class StandIn:
         return (200, recorded(2, 1)[1] | {"data": data}) if given else recorded(1, 0)
 
     def _update(self, item):
-        if (number := item["job_id"]) in self._finals:
+        if (number := item["job_id"]) in self.finals:
             return recorded(8, 2)[1]
         if item["job_status"] in FINAL:
-            self._finals[number] = item
+            self.finals[number] = item
         return recorded(4, 2 if number in self._killed else 0)[1]
 
 

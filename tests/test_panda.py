@@ -174,6 +174,21 @@ def test_it_takes_what_fits_and_hands_back_the_rest_on_drain(user, front):
     assert [statuses.count(it) for it in ("finished", "closed", "activated")] == [2, 2, 8]
 
 
+def test_without_backfill_a_job_waits_for_as_long_as_the_server_lets_it(user, front):
+    join(user, front.url, front.panda.token, {"system": "local", "cores": 4, "poll": "1s", "mode": "queue"})
+    submit = front.panda.submit
+    submit(1, **script(wait_for(user, "go")))
+    haste = "from gapfit.launcher.sources import link; from gapfit.launcher.sources.panda.source import Panda"
+    haste += "; link.HOLD = 1; own = Panda.longest_wait; Panda.longest_wait = lambda *it: own(*it) / 3600"
+    user.patched(haste, "launcher", "start", "--foreground")
+    until(lambda: front.updates("running"))
+    with front.lock:
+        [usual], [urgent] = submit(coreCount=4), submit(coreCount=4, currentPriority=800)
+    assert "did not start within 3s" in until(lambda: front.final(urgent))["pilot_error_diag"]
+    assert usual in {item["job_id"] for item in front.updates("starting")}
+    assert not front.final(usual)
+
+
 def test_a_job_that_does_not_start_in_time_is_handed_back(user, front):
     join(user, front.url, front.panda.token, hold="3s")
     jobs = front.panda.submit(1, **script(wait_for(user, "go")))
@@ -244,8 +259,8 @@ def test_an_update_that_is_not_stored_is_sent_again_and_holds_up_no_other(user, 
         items = body.get("job_list", ())
         if any(item["job_id"] == jobs[0] for item in items) and not all(map(has_ended, jobs[1:])):
             return recorded(3, 3)
-        if [item["job_id"] for item in items] == [jobs[0]] and items[0]["job_status"] in FINAL and not_stored:
-            return 200, recorded(3, 0)[1] | {"data": [not_stored.pop()]}
+        if {item["job_id"] for item in items} == {jobs[0]} and items[0]["job_status"] in FINAL and not_stored:
+            return 200, recorded(3, 0)[1] | {"data": [not_stored.pop()] * len(items)}
         return None
 
     def has_ended(job):
@@ -256,6 +271,50 @@ def test_an_update_that_is_not_stored_is_sent_again_and_holds_up_no_other(user, 
     work(user)
     assert all(map(has_ended, jobs))
     assert not not_stored
+
+
+def test_a_refused_result_is_sent_again_whole_beside_heartbeats(user, front):
+    refusals, (_, not_stored) = [], recorded(9, 1)
+
+    def spoil(name, body):
+        """As when the server's database is away for a while."""
+        if len(refusals) < 5 and any(item["job_status"] in FINAL for item in body.get("job_list", ())):
+            refusals.append(body)
+            return 200, {"success": True, "data": [not_stored] * len(body["job_list"])}
+        return None
+
+    join(user, front.url, front.panda.token, interval="0.05s")
+    front.before = spoil
+    [job] = front.panda.submit(**script("echo {} > jobReport.json"))
+    front.panda.submit(**script(wait_for(user, "go")))
+    user("launcher", "start")
+    until(lambda: front.panda.outcomes([job]) == [("finished", 0)])
+    assert front.panda.finals[job]["meta_data"] == "{}\n"
+
+
+@both
+def test_no_report_or_message_of_a_job_holds_up_its_result(user, front):
+    join(user, front.url, front.panda.token, interval="0.1s")
+    reports = ["[" * 100_000, r'{"exitCode": 1, "exitMsg": "\ud800\u0000"}', '{"exitCode": 99999999999}']
+    copies = [f"cp {user.folder / user.write(f'{n}.json', it)} jobReport.json" for n, it in enumerate(reports)]
+    jobs = [front.panda.submit(**script(it))[0] for it in (*copies, r"printf 'a\0b' >&2; exit 1")]
+    work(user, code=1)
+    assert front.panda.outcomes(jobs) == [("finished", 0)] * 3 + [("failed", 1305)]
+
+
+def test_a_drain_needs_no_live_launcher(user, front):
+    jobs = front.panda.submit(1, **script(wait_for(user, "go")))
+    user("launcher", "start")
+    user.await_count("running", 1)
+    jobs += front.panda.submit(3, coreCount=4)
+    until(lambda: user.json("status")["unreported"] == 4)
+    os.kill(user.launcher_pid(), signal.SIGKILL)
+    assert "yet to get 4 results" in user("launcher", "stop").stdout
+    drain = user.background("launcher", "drain")
+    until(lambda: all(map(front.final, jobs[1:])))
+    user.write("go", "")
+    assert drain.wait(60) == 0
+    assert front.panda.outcomes(jobs) == [("finished", 0)] + [("closed", 0)] * 3
 
 
 def test_a_thousand_results_go_in_few_requests(user, front):

@@ -1,16 +1,21 @@
 """Recorded jobs and replies, and the settings, without a launcher."""
 
 import json
+from collections import Counter
 
 import pytest
 from panda import STORAGE, Front, StandIn, recorded, recorded_jobs
 
+from gapfit.launcher.session import Session
+from gapfit.launcher.sources.appetite import Experience, Opening, Prospect, want
 from gapfit.launcher.sources.base import Answer, Update, Want, open_source
+from gapfit.launcher.sources.holdings import Holdings
 from gapfit.launcher.sources.settings import SourceSettings
 from gapfit.payload.files import Input
 from gapfit.payload.states import State
 from gapfit.stagers import CredentialError, PassingError, StagingError
 from gapfit.stagers.credentials import Credentials, CredentialSettings
+from gapfit.workspace.lease import Role
 from gapfit.workspace.needs import Size
 
 BASE = "root://se.example.org//data"
@@ -61,6 +66,20 @@ def test_a_script_is_fetched_and_lists_are_written():
     assert offer.payload.inputs == [Input("https://example.org/trf/run Gen", "run Gen")]
     assert offer.payload.command == "chmod +x './run Gen' && './run Gen' hello"
     assert offer.files == {"one": b"a\nb\n", "two": b"c\n"}
+
+
+@pytest.mark.parametrize(("limit", "asked"), [(3000, 300), ("NULL", None)])
+def test_long_jobs_that_wait_keep_no_short_gap_empty_unless_it_would_bring_more(tmp_path, limit, asked):
+    short, long = Opening(303, Size(4), 2), Opening(7200, Size(4), 1)
+    job = recorded_jobs()[2] | {"coreCount": 4, "maxWalltime": limit, "maxCpuCount": 3000}
+    with Session(tmp_path / "workspace") as session:
+        session.create()
+        session.keep(Role.COMMAND)
+        store = session.owner.store
+        rows = Holdings(store).admit(offers(*(job | {"PandaID": number} for number in range(3))))
+        # The server sifts by the limit alone, so a job without one comes for any gap.
+        (experience := Experience(store)).note(7200 if asked else 300, Counter(row.shape for row in rows))
+        assert want(store, Prospect(0, 0, [long, short]), experience) == (asked and Want(2, Size(4), asked))
 
 
 @pytest.mark.parametrize(
@@ -116,6 +135,8 @@ def test_each_item_of_a_reply_is_checked(answering):
     assert answers(recorded(3, 3)) == [None] * 3
     items = [recorded(*where)[1] for where in ((4, 6), (4, 8), (9, 1))]
     assert answers((200, {"success": True, "data": items})) == [Answer.TAKEN, Answer.UNWANTED, None]
+    already = recorded(8, 2)[1]
+    assert answers((200, {"success": True, "data": [already] * 3})) == [Answer.UNWANTED] * 3
 
 
 @pytest.mark.parametrize(

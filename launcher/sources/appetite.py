@@ -17,6 +17,7 @@ from gapfit.launcher.snapshot import own_pilots
 from gapfit.launcher.sources.base import Want
 from gapfit.payload.states import UNSTARTED, State
 from gapfit.workspace.needs import Size, least
+from gapfit.workspace.records import Shape, coarse
 from gapfit.workspace.store import Store
 
 GROWTH = 10  # of one call over the one before, since a source does not say how large its next payloads are
@@ -89,22 +90,60 @@ def _openings(store: Store, prospect: Prospect | None) -> tuple[list[Opening], C
     return sorted(found, key=lambda opening: opening.seconds), +waiting
 
 
-def want(store: Store, prospect: Prospect | None, recent: Counter[int]) -> Want | None:
-    """For the longest opening that has room. `recent` are the shapes of the last payloads that came."""
+class Experience:
+    """What a source has given for openings of each length, as the best guess at what it will give next."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._last: dict[int, Counter[int]] = {}  # shapes, by the scale of the opening that they came for
+        self._unsifted: set[int] = set()  # campaigns whose payloads came for openings that are too short for them
+
+    def note(self, seconds: float, shapes: Counter[int]) -> None:
+        if shapes:
+            self._last[round(_scale(seconds))] = shapes
+        came = (self._store.shapes[number] for number in shapes)
+        self._unsifted.update(shape.campaign for shape in came if shape.time > seconds)
+
+    def likely(self, seconds: float) -> Counter[int]:
+        return self._last[min(self._last, key=lambda it: abs(it - _scale(seconds)))] if self._last else Counter()
+
+    def comes_regardless(self, shape: Shape) -> bool:
+        """Whether asking for an opening that is too short for it may bring more like it."""
+        unknown = shape.untimed or not shape.time or shape.campaign in self._unsifted
+        return unknown and self._store.campaigns[shape.campaign].remote
+
+
+def _scale(seconds: float) -> float:
+    return math.log2(min(max(seconds, 1), 2**30))
+
+
+def _longest_within(seconds: float) -> float:
+    """The longest `time` that still fits when the store has rounded it up."""
+    if seconds == math.inf:
+        return seconds
+    return next((it for it in range(int(seconds), 0, -1) if coarse(it) <= seconds), 1)
+
+
+def want(store: Store, prospect: Prospect | None, experience: Experience) -> Want | None:
+    """For the longest opening that has room."""
     openings, waiting = _openings(store, prospect)
     spare = [max(opening.nodes, 0.0) for opening in openings]
     for shape, count in waiting.items():
         needed, left = expected(store, store.shapes[shape]).least, float(count)
-        # One that fits no opening counts too, or there would be no end to taking more like it.
-        for index in sorted(range(len(openings)), key=lambda index: openings[index].seconds < needed):
+        places = [index for index, opening in enumerate(openings) if opening.seconds >= needed]
+        if experience.comes_regardless(store.shapes[shape]):  # or there would be no end to taking more like it
+            places += range(len(openings) - len(places))
+        for index in places:
             each = _load(store, shape, openings[index].size)
             taken = min(left, spare[index] / each)
             spare[index], left = spare[index] - taken * each, left - taken
     for seconds, size, _ in reversed(openings):
         nodes = sum(room for room, it in zip(spare, openings, strict=True) if it[:2] == (seconds, size))
+        recent = experience.likely(seconds)
         each = (
             sum(count * _load(store, shape, size) for shape, count in recent.items()) / recent.total() if recent else 1
         )
         if count := math.floor(nodes / each + 1e-6):
-            return Want(min(count, GROWTH * max(recent.total(), GROWTH) if recent else GROWTH), size, seconds)
+            count = min(count, GROWTH * max(recent.total(), GROWTH) if recent else GROWTH)
+            return Want(count, size, _longest_within(seconds))
     return None

@@ -83,6 +83,10 @@ class Source(ABC):
         """Try the server and our credential, and take nothing. Returns what was found."""
 
     @abstractmethod
+    def longest_wait(self, priority: int) -> float:
+        """For how long a payload can be left unstarted, well before the server would take it away."""
+
+    @abstractmethod
     def acquire(self, want: Want) -> bytes | None:
         """The reply as it came, or None if there is nothing to take. It is stored before it is unpacked."""
 

@@ -18,7 +18,8 @@ from gapfit.workspace.selection import name_key
 from gapfit.workspace.store import AMONG, Order, Store, listing
 from gapfit.workspace.submit import append, origin_id, remote_campaign
 
-LONGEST_REST = 1800.0
+LONGEST_REST = 600.0
+LARGEST_CALL = 32 * 2**20  # bytes of results, so that it ends within its time limit
 # What a source is told: before, during or after its run.
 _STAGE = f"""
 CASE WHEN p.state IN ({", ".join(f"'{state}'" for state in UNSTARTED)}) THEN '{State.ASSIGNED}'
@@ -26,7 +27,6 @@ WHEN p.state='{State.RUNNING}' THEN p.state ELSE '{State.STAGING_OUT}' END
 """
 # CROSS JOIN keeps SQLite walking the holdings, which are few beside all the payloads that there have been.
 _BOTH = "holdings h CROSS JOIN payloads p ON p.id=h.payload"
-_DUE = "rests_until<=?1 AND (result NOT NULL OR (told IS NOT stage AND stage_since<=?2) OR told_at<=?3)"
 
 
 class Holdings:
@@ -75,10 +75,10 @@ class Holdings:
             State.STAGING_IN,
         )
 
-    def unstarted(self, since: float, shapes: Iterable[int] = ()) -> list[Row]:
-        """Those that have waited since then, and all of these shapes."""
-        statement = f"SELECT p.id FROM {_BOTH} WHERE p.state {AMONG} AND (h.stage_since<=? OR p.shape {AMONG})"
-        found = self._store.query(statement, listing(UNSTARTED), since, listing(shapes))
+    def unstarted(self, since: float, shapes: Iterable[int]) -> list[Row]:
+        """Those of these shapes that have waited since then."""
+        statement = f"SELECT p.id FROM {_BOTH} WHERE h.stage_since<=? AND p.state {AMONG} AND p.shape {AMONG}"
+        found = self._store.query(statement, since, listing(UNSTARTED), listing(shapes))
         return list(self._store.rows_by_id(number for (number,) in found).values())
 
     def hand_back(self, rows: list[Row], reason: str) -> None:
@@ -138,22 +138,30 @@ class Holdings:
         statement = "UPDATE holdings SET result=?, litter=?, rests_until=0, refusals=0 WHERE payload=?"
         self._store.query(statement, result, listing(litter), number)
 
-    def due(self, settled: float, beaten: float, most: int) -> tuple[dict[int, Update], bool]:
+    def due(self, settled: float, beaten: float, most: int) -> tuple[list[int], bool]:
         """What to report next, results first, and whether that is all that one call can take.
 
         A state that came after `settled` may soon be over, and is not yet worth telling.
         """
-        store, terms = self._store, (time.time(), settled, beaten)
-        if (refusals := store.query(f"SELECT min(refusals) FROM holdings WHERE {_DUE}", *terms)[0][0]) is None:
-            return {}, False
-        # One bad update can spoil a whole call, so those that were refused go in ever smaller company.
-        most = max(most >> 2 * min(refusals, 8), 1)
+        news = "result NOT NULL OR (told IS NOT stage AND stage_since<=?) OR told_at<=?"
+        return self._choose(f"refusals=0 AND ({news}) ORDER BY result IS NULL, told_at", most, settled, beaten)
+
+    def rested(self, most: int) -> list[int]:
+        """Those that were refused, and are to be tried again."""
+        return self._choose("refusals>0 AND rests_until<=? ORDER BY rests_until", most, time.time())[0]
+
+    def _choose(self, which: str, most: int, *terms: float) -> tuple[list[int], bool]:
+        statement = f"SELECT payload, ifnull(length(result), 0) FROM holdings WHERE {which} LIMIT ?"
+        found = self._store.query(statement, *terms, most)
+        before = itertools.accumulate((size for _, size in found), initial=0)
+        chosen = [number for (number, _), size in zip(found, before, strict=False) if size < LARGEST_CALL]
+        return chosen, len(found) == most or len(chosen) < len(found)
+
+    def updates(self, ids: list[int]) -> dict[int, Update]:
         host = "(SELECT host FROM attempts a WHERE a.payload=h.payload ORDER BY number DESC LIMIT 1)"
-        statement = f"SELECT payload, ticket, stage, {host}, result, refusals FROM holdings h WHERE payload IN "
-        chosen = f"SELECT payload FROM holdings WHERE {_DUE} AND refusals=?4 ORDER BY result IS NULL, told_at LIMIT ?5"
-        found = store.query(f"{statement}({chosen})", *terms, refusals, most)
-        updates = {number: Update(ticket, State(stage), *rest) for number, ticket, stage, *rest in found}
-        return updates, len(updates) == most
+        statement = f"SELECT payload, ticket, stage, {host}, result, refusals FROM holdings h WHERE payload {AMONG}"
+        found = self._store.query(statement, listing(ids))
+        return {number: Update(ticket, State(stage), *rest) for number, ticket, stage, *rest in found}
 
     def litter(self, ids: Iterable[int]) -> dict[int, list[str]]:
         found = self._store.query(f"SELECT payload, litter FROM holdings WHERE payload {AMONG}", listing(ids))
@@ -170,6 +178,9 @@ class Holdings:
         rests = "rests_until=?1 + min(?2 * (1 << min(refusals, 20)), ?3)"
         statement = f"UPDATE holdings SET {rests}, refusals=refusals+1 WHERE payload {AMONG}"
         self._store.query(statement, time.time(), rest, LONGEST_REST, listing(ids))
+
+    def any_refused(self) -> bool:
+        return bool(self._store.query("SELECT 1 FROM holdings WHERE refusals>0 LIMIT 1"))
 
     def settle(self, ids: list[int]) -> None:
         self._store.query(f"DELETE FROM holdings WHERE payload {AMONG}", listing(ids))

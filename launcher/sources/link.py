@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 
 from gapfit.launcher.fleet import Fleet
 from gapfit.launcher.pilots.staging import Staging
@@ -18,6 +19,7 @@ from gapfit.workspace.owner import Owner, Service
 from gapfit.workspace.records import TRIAL, Shape
 
 ROUND = 0.25
+HOLD = 3 * 3600.0
 GIVE_UP_AFTER = 3  # refusals in a row, for a launcher that is to end when it is done
 LONGEST_BREAK = 60  # polls
 
@@ -27,7 +29,7 @@ class Link(Service):
         self._store = store = owner.store
         assert store.ledger.launcher
         self._fleet, self._settings, self._record = fleet, settings, store.ledger.launcher
-        source = open_source(settings.source, staging.credentials)
+        self._source = source = open_source(settings.source, staging.credentials)
         self._holdings = Holdings(store)
         self._taker = Taker(owner, source, self._holdings, min(settings.poll, settings.source.interval))
         self._teller = Teller(owner, source, self._holdings, staging)
@@ -43,7 +45,9 @@ class Link(Service):
             return False
         if not (halt.drain or halt.cancel):
             return True
-        return not (self._holdings.count or self._taker.busy) or (halt.cancel and bool(teller.error or teller.refusal))
+        if halt.cancel and (teller.error or teller.refusal):
+            return True
+        return not self._holdings.count and (not self._taker.busy or (halt.cancel and bool(self._taker.error)))
 
     def is_exhausted(self) -> bool:
         """Whether nothing more is to be had, for all that can be told."""
@@ -99,7 +103,7 @@ class Link(Service):
         able = not (fleet.halted or store.holding or teller.error or self._is_broken())
         # While the queue is empty and no pilot lives, the scheduler is left alone too.
         fleet.prospector.wanted = able and (not taker.resting or bool(own_pilots(store)))
-        want = appetite.want(store, fleet.prospector.prospect, taker.recent) if able and not taker.busy else None
+        want = appetite.want(store, fleet.prospector.prospect, taker.experience) if able and not taker.busy else None
         if want and teller.failures >= TRIAL:  # one at a time, to see whether it has been mended
             want = None if self._holdings.count else want._replace(payloads=1)
         self._want = want if want and taker.would_ask(want) else None
@@ -111,17 +115,27 @@ class Link(Service):
             fleet.prospector.take_up()
 
     def _hand_back(self) -> None:
-        store, holdings, halt, reach = self._store, self._holdings, self._fleet.halted, self._record.reach
+        store, holdings = self._store, self._holdings
         if time.monotonic() < self._next_review:
             return
-        self._next_review, hold = time.monotonic() + 1, self._settings.source.hold
+        self._next_review, groups = time.monotonic() + 1, defaultdict[tuple[float, str], list[int]](list)
+        for number in {number for state in UNSTARTED for _, number in store.counts[state]}:
+            if store.campaigns[(shape := store.shapes[number]).campaign].remote:
+                groups[self._patience(shape)].append(number)
+        for (seconds, reason), shapes in groups.items():
+            holdings.hand_back(holdings.unstarted(time.time() - seconds, shapes), reason)
+
+    def _patience(self, shape: Shape) -> tuple[float, str]:
+        """How long such a payload may wait to start, and why it is then handed back."""
+        halt, reach, settings = self._fleet.halted, self._record.reach, self._settings
         if halt and (halt.drain or halt.cancel):
-            holdings.hand_back(holdings.unstarted(math.inf), "the launcher was told to end")
-            return
-        waiting = {number for state in UNSTARTED for _, number in store.counts[state]} if reach else ()
-        causes = {number: cause for number in waiting if reach and (cause := hindrance(store.shapes[number], reach))}
-        for row in holdings.unstarted(time.time() - hold, causes):
-            holdings.hand_back([row], causes.get(row.shape) or f"it did not start within {format_duration(hold)}")
+            return -math.inf, "the launcher was told to end"
+        if reach and (cause := hindrance(shape, reach)):
+            return -math.inf, cause
+        # Its gap may never come again, but a pilot in the queue will start, and can take a day to.
+        hold = settings.source.hold or (HOLD if settings.backfill else math.inf)
+        hold = min(hold, self._source.longest_wait(shape.priority))
+        return hold, f"it did not start within {format_duration(hold)}"
 
     def _news(self) -> list[str]:
         taker, teller, news = self._taker, self._teller, []

@@ -30,7 +30,7 @@ class SourceSettings(Struct, frozen=True):
     label: str = "managed"
     resource_type: str | None = None
     interval: float = 10.0  # for which news is gathered
-    hold: float = 3 * 3600.0  # after which a payload that has not started is handed back
+    hold: float | None = None  # after which a payload that has not started is handed back
     storage: dict[str, str] = {}
     software: dict[str, Software] = {}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gapfit.launcher.sources.appetite import Experience
 from gapfit.launcher.sources.base import Offer, Source, Want
 from gapfit.launcher.sources.holdings import Holdings
 from gapfit.launcher.threads import Pool
@@ -45,7 +46,7 @@ def _keep(path: Path, content: bytes) -> None:
 class Taker:
     def __init__(self, owner: Owner, source: Source, holdings: Holdings, rest: float) -> None:
         self.pool = Pool(1, owner.wakeup)
-        self.recent = Counter[int]()  # the shapes of the last payloads that came
+        self.experience = Experience(owner.store)
         self.error: str | None = None
         self.refusals = 0  # errors in a row that waiting will not mend
         self.dry: float | None = None  # the source had nothing for an opening of so many seconds
@@ -54,6 +55,7 @@ class Taker:
         self._folder = owner.store.root / "source"
         self._folder.mkdir(0o700, exist_ok=True)
         self._misses, self._missed_at = 0, -math.inf
+        self._asked = math.inf  # the seconds of the last opening
         self._replies = self._stored()
 
     @property
@@ -93,7 +95,7 @@ class Taker:
         return reply is not None
 
     def _acquired(self, want: Want, found: bool | GapfitError) -> None:
-        self._replies = self._stored()
+        self._replies, self._asked = self._stored(), want.seconds
         self._note(found)
         if found is False:
             self.dry = want.seconds
@@ -120,5 +122,5 @@ class Taker:
         if not isinstance(offers, GapfitError):
             rows = self._holdings.admit(offers)
             self._store.ledger.last_reply, self.admitted = self._replies[0].name, True
-            self.recent = Counter(row.shape for row in rows if row.state == State.READY) or self.recent
+            self.experience.note(self._asked, Counter(row.shape for row in rows if row.state == State.READY))
             log.info("took %s from the source", plural(len(rows), "payload"))

@@ -43,6 +43,7 @@ class Teller:
         self._interval = source.settings.interval
         self._concluding: set[int] = set()
         self._errors, self._sent_at = 0, -math.inf
+        self._company, self._retry_at = source.most_told // 4, -math.inf  # for updates that were refused
 
     def conclude(self) -> None:
         for number, ticket, ending, litter in self._holdings.ended(self._concluding, IN_FLIGHT - len(self._concluding)):
@@ -76,16 +77,17 @@ class Teller:
         waited = (time.monotonic() - self._sent_at) / self._interval
         if self.pool.pending or (self._errors and waited < min(2 ** min(self._errors - 1, 9), LONGEST_REST)):
             return
-        source, now = self._source, time.time()
-        beat = min(max(self._holdings.count / source.rate, self._interval), source.slowest_beat)
-        updates, full = self._holdings.due(now - self._interval, now - beat, source.most_told)
-        last = flush and not self._concluding and any(update.result for update in updates.values())
-        if full or last or waited >= 1:
-            self.updates = updates
+        source, holdings, now = self._source, self._holdings, time.time()
+        beat = min(max(holdings.count / source.rate, self._interval), source.slowest_beat)
+        due, full = holdings.due(now - self._interval, now - beat, source.most_told)
+        if due and (full or waited >= 1 or (flush and not self._concluding)):
+            self.updates, self._sent_at = holdings.updates(due), time.monotonic()
+        elif time.monotonic() >= self._retry_at:  # in calls of their own, between the others
+            self.updates = holdings.updates(holdings.rested(self._company))
 
     def act(self) -> None:
         if updates := self.updates:
-            self.updates, self._sent_at = {}, time.monotonic()
+            self.updates = {}
             litter = self._holdings.litter(number for number, update in updates.items() if update.result)
             self.pool.start(partial(self._send, updates, litter), partial(self._hear, updates, time.time()))
 
@@ -112,6 +114,13 @@ class Teller:
         holdings.told(beats, at)
         holdings.kill([number for number in beats if answers[number] is Answer.UNWANTED])
         holdings.refused(list(refused), self._interval)
-        self.refusal = next((f"payload {number}: {reason}" for number, reason in refused.items()), None)
+        if any(update.refusals for update in updates.values()):
+            # One bad update can spoil a whole call, so they go in ever smaller company until some are taken.
+            if len(refused) == len(updates):
+                self._company, self._retry_at = max(len(updates) // 4, 1), time.monotonic() + self._interval
+            else:
+                self._company = min(self._company * 4, self._source.most_told)
+        stale = self.refusal if holdings.any_refused() else None
+        self.refusal = next((f"payload {number}: {reason}" for number, reason in refused.items()), stale)
         if refused:
             log.warning("the source did not take %s, such as %s", plural(len(refused), "update"), self.refusal)

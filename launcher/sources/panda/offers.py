@@ -32,6 +32,7 @@ class Ticket(Struct, omit_defaults=True):
     log_guid: str = ""
     script: str | None = None  # the URL of its transformation
     secretive: bool = False
+    data_files: int = 0  # among its inputs
 
 
 decode_ticket = msgspec.msgpack.Decoder(Ticket).decode
@@ -91,7 +92,7 @@ def _translate(job: Job, offer: Offer, settings: SourceSettings, places: Places)
         timeout=limit or None,
         priority=job.number("currentPriority"),
     )
-    about = offer.payload.cores, names, made, log, job.text("logGUID"), script, SECRETS in extra
+    about = offer.payload.cores, names, made, log, job.text("logGUID"), script, SECRETS in extra, len(sources)
     offer.ticket, offer.files = msgspec.msgpack.encode(Ticket(job.id, job.attempt, *about)), extra
 
 

@@ -66,7 +66,7 @@ class _JobReport(Struct):
 
 def _job_report(sandbox: str | None) -> tuple[str | None, _JobReport]:
     text, report, path = None, _JobReport(), f"{sandbox}/{JOB_REPORT}"
-    with contextlib.suppress(FileNotFoundError, PermissionError, ValueError, msgspec.MsgspecError):
+    with contextlib.suppress(OSError, RecursionError, ValueError, msgspec.MsgspecError):
         if sandbox and os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path) <= LARGEST_METADATA:
             import json  # takes the NaN that Python programs write
 
@@ -95,6 +95,11 @@ def _entry(file: File, path: str, guid: str | None) -> dict[str, Any]:
     return {"guid": guid or str(uuid.uuid4()), "fsize": size, "adler32": adler32, **where}
 
 
+def _diagnosis(text: str | None) -> str | None:
+    """The server's tables take no NUL, and JSON no lone surrogate."""
+    return text and "".join(it if it.isprintable() else " " for it in text[:500])
+
+
 def _time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
 
@@ -112,7 +117,7 @@ def _usage(ticket: Ticket, ending: Ending) -> dict[str, Any]:
         "pilot_timing": "|".join(str(round(it)) for it in (0, ending.staged, wall, stage_out, 0, 0)),
         "trans_exit_code": attempt.exit_code,
         "core_count": ticket.cores,
-        "n_input_files": len(ticket.inputs),
+        "n_input_files": ticket.data_files,
         "cpu_consumption_time": round(attempt.cpu_seconds or 0),
         "cpu_consumption_unit": "s",
         "cpu_conversion_factor": 1,
@@ -122,7 +127,7 @@ def _usage(ticket: Ticket, ending: Ending) -> dict[str, Any]:
 
 def final_update(ticket: Ticket, ending: Ending, queue: str, send: Send) -> dict[str, Any]:
     error = ending.error or (ending.unsent and f"cannot deliver its log: {ending.unsent}")
-    update = {"job_status": "failed", "pilot_error_diag": error and error[:500]}
+    update = {"job_status": "failed", "pilot_error_diag": _diagnosis(error)}
     never_ran = ending.state == State.CANCELLED and not (ending.attempt or ending.verdict)
     if ending.verdict == Verdict.RETURNED or never_ran:
         return update | {"job_sub_status": "pilot_closed"}  # `closed` itself is refused
@@ -144,7 +149,7 @@ def final_update(ticket: Ticket, ending: Ending, queue: str, send: Send) -> dict
         "job_status": "failed" if code else "finished",
         "pilot_error_code": code,
         "exe_error_code": report.exitCode or None,
-        "exe_error_diag": (report.exitMsg or "")[:500] if report.exitCode else None,
+        "exe_error_diag": _diagnosis(report.exitMsg) if report.exitCode else None,
         "n_events": max((it.nentries for it in made.values() if type(it.nentries) is int), default=None),
         "job_output_report": msgspec.json.encode(entries).decode(),
         "meta_data": metadata,

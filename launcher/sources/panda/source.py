@@ -19,7 +19,10 @@ from gapfit.stagers.credentials import Credentials
 from gapfit.stagers.secrets import scrubbed
 
 _EMPTY = "No jobs in PanDA"  # only these words tell an empty queue from an error
-_TRIES_WITH_METADATA = 5  # the server refuses it for good if it no longer knows the job, and the result with it
+# What a payload wrote can be more than the server's tables take, and it then refuses the result with it, for good.
+_PAYLOADS_OWN = dict.fromkeys(("meta_data", "n_events", "exe_error_code", "exe_error_diag", "pilot_error_diag"))
+_TRIES_IN_FULL = 3
+_URGENT = 800
 _STATUSES = {State.ASSIGNED: "starting", State.RUNNING: "running", State.STAGING_OUT: "transferring"}
 
 
@@ -32,7 +35,7 @@ def _answer(item: Any) -> Answer | str:
     data = envelope.data if isinstance(envelope.data, dict) else {}
     if not envelope.success or data.get("StatusCode") != 0:
         return scrubbed(envelope.message or f"status code {data.get('StatusCode')}")
-    return Answer.UNWANTED if "tobekilled" in str(data.get("command")).split(",") else Answer.TAKEN
+    return Answer.UNWANTED if {"tobekilled", "alreadydone"} & {*str(data.get("command")).split(",")} else Answer.TAKEN
 
 
 class Panda(Source):
@@ -50,6 +53,9 @@ class Panda(Source):
     def check(self) -> str:
         self.report([])  # needs the same role as all else
         return f"{self.settings.url} accepts our credential. It cannot say whether it knows {self.settings.queue}"
+
+    def longest_wait(self, priority: int) -> float:
+        return 3600.0 * (3 if priority >= _URGENT else 46)  # the server allows 4 and 48 hours
 
     def acquire(self, want: Want) -> bytes | None:
         settings = self.settings
@@ -86,22 +92,24 @@ class Panda(Source):
         return msgspec.json.encode(final_update(decode_ticket(ticket), ending, self.settings.queue, send))
 
     def report(self, updates: list[Update]) -> list[Answer | str]:
-        items = []
+        items, lasts = [], []
         for update in updates:
             ticket, news = decode_ticket(update.ticket), {"job_status": _STATUSES[update.state], "node": update.host}
             who = {"job_id": ticket.id, "attempt_nr": ticket.attempt, "site_name": self.settings.queue}
             news = msgspec.json.decode(update.result) if update.result else news
-            if update.refusals >= _TRIES_WITH_METADATA:
-                news["meta_data"] = None
             items.append(without_nulls(who | news))
+            # The first that the server can store wins, so a passing fault of its own costs nothing.
+            if update.result and update.refusals >= _TRIES_IN_FULL:
+                items.append(without_nulls(who | news | _PAYLOADS_OWN))
+            lasts.append(len(items) - 1)
         envelope, _ = self._client.call("pilot/update_jobs_bulk", {"job_list": items})
         if not envelope.success and envelope.data == [] and items:  # it stopped at one of them, and does not say which
-            return [str(self._refusal(envelope))] * len(items)
+            return [str(self._refusal(envelope))] * len(updates)
         if not envelope.success:
             raise self._refusal(envelope)
         if not isinstance(envelope.data, list) or len(envelope.data) != len(items):
             raise PassingError(f"{self.settings.url} did not answer for each job")
-        return [_answer(item) for item in envelope.data]
+        return [_answer(envelope.data[index]) for index in lasts]
 
 
 SOURCE = Panda
