@@ -39,12 +39,15 @@ def is_glob(name: str) -> bool:
 
 
 def matches(folder: str, name: str) -> list[str]:
-    """As a shell's glob. `**/` is any depth of folders, and follows no link, which could lead anywhere."""
+    """As a shell's glob, which stands for itself if nothing matches it.
+
+    `**/` is any depth of folders, and follows no link, which could lead anywhere.
+    """
     import glob
 
     above, deep, rest = f"/{name}".partition("/**/")
     if not deep:
-        return sorted(glob.glob(name, root_dir=folder))
+        return sorted(glob.glob(name, root_dir=folder) or glob.glob(glob.escape(name), root_dir=folder))
     found = set()
     for top in matches(folder, above[1:]) if above else ["."]:
         for path, folders, _ in os.walk(f"{folder}/{top}"):
@@ -199,7 +202,7 @@ def make_output(fields: dict[str, Any]) -> Output:
 def refuse_repeats(inputs: list[Input]) -> list[Input]:
     taken = set(LOGS)
     for item in inputs:
-        if item.name in taken:
+        if item.name in taken or item.name.partition("/")[0] in LOGS:
             raise InputError(f"the name {item.name!r} is taken in the sandbox: give one input another `name`")
         taken.add(item.name)
     return inputs

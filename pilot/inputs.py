@@ -11,7 +11,7 @@ import time
 
 from gapfit.payload.files import matches
 from gapfit.payload.model import Payload
-from gapfit.pilot.spawn import Step, log_files, spawn
+from gapfit.pilot.spawn import OWN_PATH
 
 _EARLIER = 2 * 10**9
 FEW, _SMALL = 16, 256 << 10  # so many files of such a size take about as long to copy as a process takes to start
@@ -29,12 +29,23 @@ def are_light(payload: Payload) -> bool:
         return False
 
 
-def _copy(source: str, target: str, sandbox: str) -> None:
+def _cp(source: str, target: str) -> None:
+    """It knows reflinks, holes and special files."""
+    import subprocess
+
+    argv = ["cp", "-RLT", "--reflink=auto", "--", source, target]
+    if (done := subprocess.run(argv, env={b"PATH": OWN_PATH}, capture_output=True, check=False)).returncode:
+        raise OSError(0, os.fsdecode(done.stderr).rpartition(": ")[2].strip() or "`cp` was killed")
+
+
+def _copy(source: str, target: str, sandbox: str, above: tuple[os.stat_result, ...] = ()) -> None:
     status = os.stat(source)
     if stat.S_ISDIR(status.st_mode):
+        if any(os.path.samestat(status, other) for other in (*above, os.stat(sandbox))):
+            raise OSError(0, "it holds a link that leads in a circle")
         os.makedirs(target, status.st_mode & 0o777 | 0o700, exist_ok=True)
         for name in os.listdir(source):
-            _copy(f"{source}/{name}", f"{target}/{name}", sandbox)
+            _copy(f"{source}/{name}", f"{target}/{name}", sandbox, (*above, status))
         return
     try:
         if _is_small(status):
@@ -42,10 +53,8 @@ def _copy(source: str, target: str, sandbox: str) -> None:
                 data = file.readall()
             with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, status.st_mode & 0o777), "wb") as copy:
                 copy.write(data)
-        else:  # cp knows reflinks, holes and special files
-            step = Step(["cp", "-RLT", "--reflink=auto", "--", source, target], sandbox, {}, ours=True)
-            if os.waitpid(spawn(step, log_files(sandbox), set(), set()), 0)[1]:
-                raise OSError(0, "`cp` failed, as its stderr tells")
+        else:
+            _cp(source, target)
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(target)  # it may be what filled the disk
@@ -61,6 +70,7 @@ def copy(payload: Payload, sandbox: str) -> str | None:
                 os.makedirs(f"{sandbox}/{os.path.dirname(item.name)}", exist_ok=True)
             _copy(item.url, f"{sandbox}/{item.name}", sandbox)
         except OSError as error:
+            remove(payload, sandbox, [])
             return f"cannot copy its input {item.name!r}: {error.strerror}"
     return None
 

@@ -16,7 +16,7 @@ Action = tuple[Any, ...]  # one of posix_spawn's file actions
 # Ignored signals stay ignored across exec, be it Python or `nohup` that ignored them.
 _DEFAULTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-_OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
+OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
 
 class Step(Struct, gc=False):
@@ -27,7 +27,7 @@ class Step(Struct, gc=False):
 
     @property
     def path(self) -> bytes:
-        return _OWN_PATH if self.ours else self.env.get(b"PATH", _OWN_PATH)
+        return OWN_PATH if self.ours else self.env.get(b"PATH", OWN_PATH)
 
 
 def make_folder(path: str) -> None:

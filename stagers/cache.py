@@ -97,6 +97,12 @@ class Cache:
                 self._remove(copy)
             return copy.path in self._copies
 
+    def discard(self, copy: Copy) -> None:
+        """It is no longer whole."""
+        with self._lock:
+            if self._copies.get(copy.path) is copy:
+                self._remove(copy)
+
     def pin(self, paths: Iterable[str]) -> list[str]:
         """Keep them until `unpin`. If some are gone it returns those, and keeps none."""
         with self._lock:
@@ -127,7 +133,8 @@ class Cache:
             if (more := size - (part.size if part else 0)) > 0:
                 self._make_room(source, more, size)
             if part is None:
-                os.makedirs(self.folder, exist_ok=True)
+                if not os.path.isdir(self.folder):
+                    os.makedirs(self.folder, exist_ok=True)
                 part = self._parts[source] = self._add(Copy(source, version or "", self._part_path(source, version), 0))
             self._resize(part, max(size, part.size))
             return part.path
@@ -141,10 +148,11 @@ class Cache:
             copy = Copy(source, version, f"{self.folder}/{source}.{version}", size, comparable=comparable)
             if same := self._copies.get(copy.path):  # the source has gone back to a version that is still in use
                 copy = same
+                self._remove(part)
             else:
                 os.rename(part.path, copy.path)
                 self._add(copy)
-            self._remove(part)
+                self._forget(part)
             if (old := self._latest.get(source)) and old is not copy and old.path not in self._pins:
                 self._remove(old)
             self._latest[source] = copy
@@ -178,7 +186,10 @@ class Cache:
             raise NoRoomError(DISK_FULL if short > 0 else "the cache is full of inputs that are in use", size)
 
     def _free(self) -> int:
-        disk = shutil.disk_usage(self.folder if os.path.isdir(self.folder) else os.path.dirname(self.folder))
+        try:
+            disk = shutil.disk_usage(self.folder)
+        except FileNotFoundError:
+            disk = shutil.disk_usage(os.path.dirname(self.folder))
         coming = sum(max(self._parts[it].size - meter.done, 0) for it, meter in self._busy.items() if it in self._parts)
         return disk.free - coming - min(_SPARE, disk.total // 8)
 
@@ -224,6 +235,9 @@ class Cache:
 
     def _remove(self, copy: Copy) -> None:
         _delete(copy.path)
+        self._forget(copy)
+
+    def _forget(self, copy: Copy) -> None:
         self.used -= self._copies.pop(copy.path).size
         for index in (self._latest, self._parts):
             if index.get(copy.source) is copy:

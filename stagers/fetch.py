@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,6 +37,24 @@ def _walk(stager: Stager, url: str, above: str = "") -> Iterable[tuple[str, str 
             yield from _walk(stager, stager.member(url, f"{name}/"), f"{above}{name}/")
 
 
+def _while_advancing(call: Callable[[], T], meter: Meter) -> T:
+    furthest = 0
+
+    def advanced(error: BaseException) -> bool:
+        nonlocal furthest
+        before, furthest = furthest, meter.done
+        return type(error) is PassingError and furthest > before
+
+    try:
+        return call()
+    except PassingError as error:
+        if not advanced(error):
+            raise
+    import tenacity  # not before a fault: loading it and setting it up weigh on small files
+
+    return tenacity.Retrying(retry=tenacity.retry_if_exception(advanced))(call)
+
+
 class Fetcher:
     def __init__(self, stagers: Stagers, cache: Cache, helpers: int) -> None:
         """`helpers` is how many more threads all the folders together may use."""
@@ -49,18 +68,9 @@ class Fetcher:
         entry = None if scheme_of(item.url) else stager.stat(item.url)
         if entry and not item.checksum and self._is_near(item.url):
             return Copy("", "", os.path.realpath(item.url), 0, began)
-        import tenacity  # not at the top: a run without such inputs starts sooner
-
-        furthest = 0
-
-        def advanced(error: BaseException) -> bool:
-            nonlocal furthest
-            before, furthest = furthest, meter.done
-            return type(error) is PassingError and furthest > before
-
         fetch = self._folder if (entry.folder if entry else is_folder(item.url)) else self._file
         try:
-            copy = tenacity.Retrying(retry=tenacity.retry_if_exception(advanced))(fetch, stager, item, source, meter)
+            copy = _while_advancing(partial(fetch, stager, item, source, meter), meter)
         except OSError as error:
             if isinstance(translate(error), FullError):
                 self._cache.relieve(source)
@@ -115,7 +125,10 @@ class Fetcher:
             [(name, name in urls and entries[name].version) for name in members] if known else os.urandom(16)
         )
         if copy := self._unchanged(source, version):
-            return copy
+            # A scratch file system's purge takes old files and leaves their folders.
+            if all(os.path.exists(f"{copy.path}/{name}") for name in members):
+                return copy
+            cache.discard(copy)
         meter.size = sum(entry.size or 0 for entry in entries.values())
         root = cache.claim(source, version, meter.size, meter)
         for name in ("", *(name for name in members if name not in urls)):

@@ -185,6 +185,16 @@ def tree(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_a_cached_folder_that_a_purge_has_thinned_is_fetched_again(client, dav):
+    root, host = dav
+    files = {"a": b"1", "deep/b": b"2"}
+    client.send({f"r/{name}": body for name, body in files.items()}, "r", f"dav://{host}/")
+    for name in files:
+        os.utime(root / "r" / name, (1e9, 1e9))
+    (client.fetch(f"dav://{host}/r/") / "deep/b").unlink()
+    assert tree(client.fetch(f"dav://{host}/r/")) == files
+
+
 @pytest.mark.parametrize("scheme", ["dav", "http"])
 def test_a_folder_goes_to_webdav_and_comes_back(client, dav, scheme):
     root, host = dav

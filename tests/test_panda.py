@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import is_alive, until
 from panda import FINAL, Front, Real, StandIn, join, put, recorded, script, stored
+from storage import Storage
 
 pytestmark = pytest.mark.xdist_group("panda")
 needs_real = pytest.mark.skipif(not os.environ.get("PANDA_SCHEMA"), reason="needs PANDA_SCHEMA and PANDA_PYTHON")
@@ -417,3 +418,17 @@ def test_a_hundred_jobs_through_slurm(cluster, public):
     assert panda.outcomes([*others, killed]) == [("failed", 1305), ("closed", 0), ("cancelled", 1144)]
     assert len(list((user.folder / "storage").rglob("*.out"))) == 100
     assert len({row["host"] for row in user.json("list")} - {None}) > 1
+
+
+def test_a_later_job_gets_the_new_script_from_a_server_without_versions(user, front):
+    def unversioned(word):
+        return lambda handler: handler.reply(200, f"#!/bin/sh\necho {word} >>{user.folder}/said\n".encode())
+
+    with Storage() as web:
+        url = web.put("script", b"", unversioned("old"), unversioned("new"))
+        web.script["HEAD", "script"].append(unversioned(""))
+        user("launcher", "start")
+        for _ in range(2):
+            jobs = front.panda.submit(transformation=url, jobParameters="")
+            until(lambda jobs=jobs: front.panda.outcomes(jobs) == [("finished", 0)])
+    assert user.lines("said") == ["old", "new"]

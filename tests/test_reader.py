@@ -76,6 +76,7 @@ GOOD = '{"command": "true"}\n'
         ("a.jsonl", '{"command": "x", "name": "n"}\n' * 2, 2, "already used at line 1"),
         ("a.jsonl", '{"command": "x", "inputs": ["a/f", "b/f"]}', 1, "another `name`"),
         ("a.jsonl", '{"command": "x", "inputs": ["stdout"]}', 1, "another `name`"),
+        ("a.jsonl", '{"command": "x", "inputs": [{"url": "a", "name": "stderr/a"}]}', 1, "another `name`"),
         ("a.jsonl", '{"command": "x", "inputs": [{"url": "a", "name": "../b"}]}', 1, "not inside the sandbox"),
         ("a.jsonl", '{"command": "x", "inputs": ["htps://example.org/a"]}', 1, "did you mean `https`"),
         ("a.jsonl", '{"command": "x", "outputs": ["/etc/passwd"]}', 1, "not inside the sandbox"),

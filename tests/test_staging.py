@@ -45,13 +45,14 @@ def test_files_folders_and_globs_are_delivered(user):
         {"name": "plots", "url": "out/"},
         {"name": "runs/*/x.dat", "url": "out/all/"},
         {"name": "runs/**/y", "url": (user.folder / "out/any depth").as_uri() + "/"},
+        {"name": "r[1]", "url": "out/"},
         "stays",
     ]
-    command = "mkdir -p plots runs/{1,2/3}; echo 1 | tee a plots/p runs/{1,2}/x.dat runs/{.,1,2/3}/y stays"
+    command = "mkdir -p plots runs/{1,2/3}; echo 1 | tee a plots/p runs/{1,2}/x.dat runs/{.,1,2/3}/y 'r[1]' stays"
     user("run", user.payloads({"command": command, "outputs": outputs}))
     delivered = {str(path.relative_to(user.folder / "out")) for path in user.folder.glob("out/**/*") if path.is_file()}
     deep = {f"any depth/{name}" for name in ("y", "1/y", "2/3/y")}
-    assert delivered == deep | {"new/renamed", "plots/older", "plots/p", "all/1/x.dat", "all/2/x.dat"}
+    assert delivered == deep | {"r[1]", "new/renamed", "plots/older", "plots/p", "all/1/x.dat", "all/2/x.dat"}
     assert user.lines("out/new/renamed") == ["1"]
     assert Path(user.json("show", 1)["sandbox"], "stays").exists()
 
@@ -128,5 +129,12 @@ def test_a_folder_of_inputs_keeps_what_is_new_and_a_failure_keeps_all(user):
 def test_an_input_that_cannot_be_copied_is_named(user):
     user.write("tree/a", "x")
     (user.folder / "tree/link").symlink_to("nowhere")
-    user("run", user.payloads({"command": "true", "inputs": ["tree"]}), code=1)
-    assert user.json("show", 1)["error"] == "cannot copy its input 'tree': No such file or directory"
+    user.write("ring/a", "x")
+    (user.folder / "ring/link").symlink_to(".")
+    user("run", user.payloads(*({"command": "true", "inputs": [name]} for name in ("tree", "ring"))), code=1)
+    rows = user.json("list")
+    assert [row["error"] for row in rows] == [
+        "cannot copy its input 'tree': No such file or directory",
+        "cannot copy its input 'ring': it holds a link that leads in a circle",
+    ]
+    assert not [path for row in rows for path in Path(row["sandbox"]).rglob("a")]

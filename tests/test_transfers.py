@@ -140,6 +140,15 @@ def test_a_full_disk_is_waited_out(user, web, small_disk, when):
     assert sums(user) == [hashlib.md5(body).hexdigest()]
 
 
+def test_payloads_that_share_an_input_do_not_fill_the_disk_with_copies(user, web, small_disk):
+    user.env["GAPFIT_DIR"] = str(small_disk / "workspace")
+    user("run", user.payloads(*[summing(web.put("a", DATA))] * 30), "--slots", 2)
+    assert sums(user) == [MD5] * 30
+    (small_disk / "large").write_bytes(DATA * 9)
+    user("run", user.payloads(summing(str(small_disk / "large"))), "--name", "large", code=1)
+    assert user.json("show", 31)["error"] == "cannot copy its input 'in': No space left on device"
+
+
 def test_an_output_waits_for_room_on_a_full_disk(user, small_disk):
     staging(user, patience="0s")
     fill(small_disk, 100_000)

@@ -6,7 +6,9 @@ The inputs of the next payloads that are ready are fetched *ahead*, with no chan
 """
 
 import itertools
+import json
 import time
+from collections import defaultdict
 from functools import partial
 
 from gapfit.launcher.pilots import results
@@ -109,6 +111,7 @@ class Intake:
         store, settled = self._store, [need for need in self.supply.settled if need.id in self._turns]
         self.supply.settled.clear()
         rows = store.rows_by_id(need.id for need in settled) if settled else {}
+        staged = defaultdict[int, dict[int, list[Input]]](dict)  # by pilot and payload
         for need in settled:
             row = rows[need.id]
             if (row.state, row.turn) != (State.STAGING_IN, self._turns[row.id]):
@@ -121,14 +124,22 @@ class Intake:
             elif not self.supply.cache.leaves_room_for(sum(copy.size for copy in need.copies.values())):
                 self.cramped[need] = None
             elif row.pilot:
-                self._assign(row, need)
+                if self._pin(need):
+                    inputs = [Input(need.copies[source_of(item)].path, item.name) for item in need.inputs]
+                    staged[row.pilot][row.id] = inputs
+                    self._forget(row.id)
             else:
                 del self._turns[row.id]
                 self._returned[row.id] = time.monotonic()
                 release(store, row)
+        for pilot, given in staged.items():
+            pins = {number: [path.rpartition("/")[2] for path in self._pins.get(number, ())] for number in given}
+            statement = "INSERT INTO pins SELECT CAST(a.key AS INT), b.value FROM json_each(?) a, json_each(a.value) b"
+            store.query(statement, json.dumps(pins))
+            self._post.assign(store.pilots[pilot], [rows[number] for number in given], given)
 
-    def _assign(self, row: Row, need: Need) -> None:
-        store, cache = self._store, self.supply.cache
+    def _pin(self, need: Need) -> bool:
+        cache = self.supply.cache
         cached = {copy.path: source for source, copy in need.copies.items() if copy.source}
         if gone := cache.pin(cached):  # a more urgent payload took the room
             for path in gone:
@@ -136,16 +147,12 @@ class Intake:
                 self.supply.want_again(need, cached[path])
             if need.error or not need.missing:
                 self.supply.settled[need] = None
-            return
-        if row.id in self._pins:
-            self._release([row.id])
+            return False
+        if need.id in self._pins:
+            self._release([need.id])
         if cached:
-            self._pins[row.id] = list(cached)
-            names = listing(path.rpartition("/")[2] for path in cached)
-            store.query("INSERT INTO pins SELECT ?, value FROM json_each(?)", row.id, names)
-        staged = [Input(need.copies[source_of(item)].path, item.name) for item in need.inputs]
-        self._forget(row.id)
-        self._post.assign(store.pilots[row.pilot], [row], staged)
+            self._pins[need.id] = list(cached)
+        return True
 
     def _unpin(self) -> None:
         if self._pins:

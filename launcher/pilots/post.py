@@ -46,8 +46,8 @@ class Post:
     def send(self, pilot: Pilot, order: records.Order) -> None:
         self._pending[pilot.id].append(order)
 
-    def assign(self, pilot: Pilot, rows: list[Row], staged: list[Input] | None = None) -> None:
-        """`staged` replaces the inputs, with the places from which the pilot is to copy them."""
+    def assign(self, pilot: Pilot, rows: list[Row], staged: dict[int, list[Input]] | None = None) -> None:
+        """`staged` replaces each one's inputs with the places from which the pilot is to copy them."""
         store, assignments = self._store, []
         specs, defined = store.specs(row.id for row in rows), self._defined[pilot.id]
         left = time_left(pilot)
@@ -60,7 +60,7 @@ class Post:
                 defined.add(origin)
                 self.send(pilot, records.Define(origin, msgspec.Raw(store.origin(origin))))
             if staged:
-                spec = msgspec.msgpack.encode(msgspec.structs.replace(decode_payload(spec), inputs=staged))
+                spec = msgspec.msgpack.encode(msgspec.structs.replace(decode_payload(spec), inputs=staged[row.id]))
             shape = store.shapes[row.shape]
             row.turn += 1
             terms = row.id, row.turn, row.attempt + 1, shape.priority, shape.cores, times[row.shape], row.company

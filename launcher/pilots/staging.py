@@ -54,6 +54,10 @@ class Staging:
         """One try, in such a transfer."""
         deliver(self._stagers[url], Parcel(path, path, url), self._confirm, meter)
 
+    def distrust(self) -> None:
+        """New payloads have come, and expect their inputs as they are now."""
+        self._intake.distrust()
+
     def close(self) -> None:
         self._warden.close()
         for lanes in self._lanes.values():
@@ -87,5 +91,5 @@ class Staging:
         return reasons
 
     def _afresh(self, handle: Callable[[Any], Any], request: Submit | Retry) -> Any:
-        self._intake.distrust()
+        self.distrust()
         return handle(request)

@@ -33,6 +33,7 @@ class Link(Service):
         self._holdings = Holdings(store)
         self._taker = Taker(owner, source, self._holdings, min(settings.poll, settings.source.interval))
         self._teller = Teller(owner, source, self._holdings, staging)
+        self._staging = staging
         self._want: Want | None = None
         self._next_round = self._next_review = 0.0
         self._took = False  # since the planner last looked
@@ -65,7 +66,9 @@ class Link(Service):
         held = self._holdings.count
         self._taker.pool.finish()
         self._teller.pool.finish()
-        self._took |= self._taker.admitted
+        if self._taker.admitted:
+            self._took = True
+            self._staging.distrust()
         if held and not self._holdings.count:
             self._taker.wake()
 
