@@ -332,6 +332,18 @@ def test_a_site_where_all_fails_stops_taking_jobs(user, front):
     assert front.panda.outcomes(jobs).count(("activated", 0)) > 150
 
 
+def test_a_long_job_need_not_end_to_show_that_the_site_works_again(user, front):
+    join(user, front.url, front.panda.token, {"system": "local", "cores": 4, "poll": "0.2s"}, interval="0.2s")
+    front.panda.submit(20, transformation="/absent")
+    user("launcher", "start")
+    until(lambda: len(front.updates("failed")) == 20)
+    before = len(front.asked())
+    until(lambda: len(front.asked()) > before)
+    assert front.asked()[-1]["n_jobs"] == 1
+    front.panda.submit(4, **script(wait_for(user, "go")))
+    user.await_count("running", 4)
+
+
 @both
 def test_secrets_reach_the_job_and_nothing_else(user, front):
     front.panda.set_secret("KEY", "hush-hush")
@@ -401,8 +413,9 @@ def test_a_proxy_is_presented_in_place_of_a_token(user):
 
 @needs_real
 @pytest.mark.timeout(600)
-def test_a_hundred_jobs_through_slurm(cluster, public):
+def test_a_hundred_jobs_through_slurm(cluster, public, request):
     user, panda = cluster.user, Real(open_folder(public), cluster.root.prefix)
+    request.addfinalizer(panda.stop)
     batch = {"system": "slurm", "budget_node_hours": 1000, "poll": "1s", "min_time": "1m"}
     join(user, panda.url, panda.token, batch)
     inputs = [put(user, "in.dat", b"hello")]

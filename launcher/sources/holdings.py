@@ -81,6 +81,11 @@ class Holdings:
         found = self._store.query(statement, since, listing(UNSTARTED), listing(shapes))
         return list(self._store.rows_by_id(number for (number,) in found).values())
 
+    def is_any_running(self, after: float, by: float) -> bool:
+        """Of those that started between these times."""
+        statement = "SELECT 1 FROM holdings WHERE stage=? AND stage_since BETWEEN ? AND ? LIMIT 1"
+        return bool(self._store.query(statement, State.RUNNING, after, by))
+
     def hand_back(self, rows: list[Row], reason: str) -> None:
         """One that a pilot holds is only asked for, since it may have started."""
         for row in rows:

@@ -21,7 +21,7 @@ from gapfit.workspace.records import TRIAL, Shape
 ROUND = 0.25
 HOLD = 3 * 3600.0
 GIVE_UP_AFTER = 3  # refusals in a row, for a launcher that is to end when it is done
-LONGEST_BREAK = 60  # polls
+LONGEST_BREAK, PROBATION = 60, 10  # polls
 
 
 class Link(Service):
@@ -80,6 +80,7 @@ class Link(Service):
             holdings.watch()
             self._hand_back()
             teller.conclude()
+            self._forgive()
             teller.decide(flush=not (store.expecting or store.count(UNFINISHED)))
             self._next_round = began + max(ROUND, 10 * (time.monotonic() - began))
         self._record.source = self._news()
@@ -99,7 +100,14 @@ class Link(Service):
         """A site at which all fails must not swallow the whole queue, so it takes a break that doubles."""
         teller = self._teller
         polls = min(2 ** min(teller.failures - TRIAL + 1, 9), LONGEST_BREAK)
-        return teller.failures >= TRIAL and time.monotonic() < teller.failed_at + polls * self._settings.poll
+        return teller.failures >= TRIAL and time.time() < teller.failed_at + polls * self._settings.poll
+
+    def _forgive(self) -> None:
+        """The one that is tried can take hours to succeed, so it is enough that it far outlasts those that failed."""
+        teller = self._teller
+        by = time.time() - 2 * teller.failed_after - PROBATION * self._settings.poll
+        if teller.failures >= TRIAL and self._holdings.is_any_running(teller.failed_at, by):
+            teller.failures = 0
 
     def _consider_taking(self) -> None:
         store, fleet, taker, teller = self._store, self._fleet, self._taker, self._teller

@@ -37,7 +37,7 @@ class Teller:
         self.refusal: str | None = None  # of the last update that the source did not take
         self.failures = 0  # payloads in a row that failed or could not run here
         self.failure: str | None = None
-        self.failed_at = 0.0
+        self.failed_at = self.failed_after = 0.0  # when the last did, and the longest that one of them ran
         self.updates: dict[int, Update] = {}  # to send in this step
         self._store, self._source, self._holdings, self._staging = owner.store, source, holdings, staging
         self._interval = source.settings.interval
@@ -51,7 +51,9 @@ class Teller:
             if ending.state == State.FINISHED:
                 self.failures = 0
             elif ending.state == State.FAILED or ending.verdict == Verdict.RETURNED:
-                self.failures, self.failure, self.failed_at = self.failures + 1, ending.error, time.monotonic()
+                wall = (ending.attempt and ending.attempt.wall_seconds) or 0.0
+                self.failed_after = max(self.failed_after, wall) if self.failures else wall
+                self.failures, self.failure, self.failed_at = self.failures + 1, ending.error, time.time()
             self._start(number, ticket, ending, litter)
 
     def _start(self, number: int, ticket: bytes, ending: Ending, litter: list[str]) -> None:
