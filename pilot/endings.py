@@ -23,8 +23,7 @@ class Endings:
         if tree in self._savers or tree not in self.graces:
             self._savers.discard(tree)
             self.graces[tree] = min(time.monotonic() + GRACE, self.graces.get(tree, math.inf))
-            self._forest.signal(tree, signal.SIGTERM)
-            self._forest.signal(tree, signal.SIGCONT)
+            self._forest.terminate(tree)
 
     def checkpoint(self, tree: Tree, number: int, due: float) -> bool:
         """Returns whether it handles the signal."""

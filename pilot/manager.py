@@ -27,6 +27,7 @@ PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes bac
 # result is held until this process would have had the signal too, so that it is not recorded as a failure.
 # Any end of a checkpoint payload could be that, since it may save and exit with 0.
 HOLD = 1.0
+_JUST = 10.0  # seconds: a large process takes long to die
 _SUSPECT_EXITS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _EXPIRED = Outcome.EXPIRED, "cut short: its pilot's time ran out"
 _STOPPED = Outcome.CUT, "cut short: its pilot was stopped"
@@ -64,6 +65,7 @@ class ProcessManager:
         self._setups = Setups(self.node)
         self._memory = MemoryWatch(self.node.forest)
         self._held: deque[tuple[float, Finished]] = deque()
+        self._last_end = -math.inf
 
     @property
     def done(self) -> bool:
@@ -136,7 +138,7 @@ class ProcessManager:
         for tree in node.forest.reap(spare=self._spares):
             owner = node.owners.pop(tree)
             if tree.status and isinstance(owner, Attempt) and not owner.verdict:
-                self._memory.explain(owner, tree, company=len(self._attempts) > 1)
+                self._memory.explain(owner, tree, company=self._had_company(owner, now))
             node.endings.forget(tree)
             owner.reaped(tree)
         queue, due = self._queue, math.inf
@@ -156,6 +158,12 @@ class ProcessManager:
 
     def _find(self, ids: list[int]) -> list[Attempt]:
         return [self._attempts[number] for number in self._attempts.keys() & ids]
+
+    def _had_company(self, attempt: Attempt, now: float) -> bool:
+        """A neighbour that has just ended counts, since one shortage often kills several."""
+        if self.node.seat.shared and attempt.assignment.company != 1:
+            return True
+        return len(self._attempts) > 1 or self._last_end > max(attempt.clock, now - _JUST)
 
     def _give_back(self, ids: set[int]) -> None:
         for _, assignment in self._queue:
@@ -208,6 +216,7 @@ class ProcessManager:
     def _finish(self, attempt: Attempt) -> None:
         node, result = self.node, attempt.result()
         del self._attempts[result.id]
+        self._last_end = time.monotonic()
         node.limits.pop(attempt, None)
         node.release(attempt.assignment, attempt.berths)
         if attempt.resumable and attempt.commanding and self.stopping:

@@ -23,7 +23,10 @@ def _size(pids: list[int], *, exact: bool) -> int:
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            total += process.memory_full_info().pss if exact else process.memory_info().rss
+            try:
+                total += process.memory_full_info().pss if exact else process.memory_info().rss
+            except psutil.AccessDenied:  # a setuid program shows only its rough size
+                total += process.memory_info().rss
     return total
 
 
@@ -39,6 +42,7 @@ class MemoryWatch:
         self._forest = forest
         self._cost = 0.0  # CPU seconds of the last look
         self._kills = self._counted = cgroup.oom_kills()  # those that are accounted for, and those at the last count
+        self._guesses = 0  # further kills, that were taken for the cause of a failure
         self._counted_at = time.monotonic()
 
     def look(self, attempts: Collection[Attempt], now: float) -> None:
@@ -58,6 +62,7 @@ class MemoryWatch:
                     attempt.end(Outcome.FAILED, _outgrown(attempt, size))
                     break
         if now > self._counted_at + _CLAIM_TIME:
+            self._guesses = max(self._guesses - max(self._counted - self._kills, 0), 0)
             self._kills = max(self._kills, self._counted)
             self._counted, self._counted_at = cgroup.oom_kills(), now
         # One dear look, such as that which loads psutil, must not put off the next.
@@ -66,12 +71,21 @@ class MemoryWatch:
         self.due = now + min(max(FASTEST, min(last, self._cost) / share), SLOWEST)
 
     def explain(self, attempt: Attempt, tree: Tree, *, company: bool) -> None:
-        """End it with the right reason, if the kernel killed this rank for lack of memory."""
-        if describe_exit(tree.status or 0)[0] != 128 + signal.SIGKILL or cgroup.oom_kills() <= self._kills:
+        """End it with the right reason, if this rank failed because the kernel killed for lack of memory.
+
+        The kernel only counts its kills. So if the rank did not die of SIGKILL, one that nothing else accounts for
+        is taken to have hit a child of its. That is a guess, so it can only earn the payload another run.
+        """
+        killed = describe_exit(tree.status or 0)[0] == 128 + signal.SIGKILL
+        if not (killed or (company and tree in attempt.trees and not attempt.error)):
             return
-        self._kills += 1
-        if 0 < attempt.payload.memory < tree.peak:
+        if cgroup.oom_kills() <= self._kills + (0 if killed else self._guesses):
+            return
+        self._kills, self._guesses = self._kills + killed, self._guesses + (not killed)
+        if 0 < attempt.payload.memory * attempt.payload.leeway < tree.peak:
             attempt.end(Outcome.FAILED, _outgrown(attempt, tree.peak))
+        elif not killed:
+            attempt.end(Outcome.CROWDED, "cut short: it failed as its node ran out of memory")
         elif company:
             attempt.end(Outcome.CROWDED, "cut short: the kernel killed it, as it and its neighbours ran out of memory")
         else:

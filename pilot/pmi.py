@@ -1,12 +1,12 @@
 """PMI-1, through which MPICH and its relatives find their world: lines of `key=value` words on a socket."""
 
 import contextlib
-import glob
 import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
 
+from gapfit.pilot.shared_memory import free_world
 from gapfit.pilot.spawn import Action, Env
 from gapfit.pilot.switchboard import Switchboard
 
@@ -27,16 +27,6 @@ def process_mapping(hosts: list[str]) -> str:
         else:
             blocks.append([numbers[host], 1, count])
     return f"(vector,{','.join(f'({first},{length},{count})' for first, length, count in blocks)})"
-
-
-def _free_shared_memory(name: str) -> None:
-    """MPICH 5 leaves it behind unless its ranks reach MPI_Finalize. Its files bear the FNV-1a hash of the name."""
-    number = 0x811C9DC5
-    for byte in name.encode():
-        number = (number ^ byte) * 0x01000193 & 0xFFFFFFFF
-    for path in glob.glob(f"/dev/shm/mpich_*_{number:x}_*"):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
 
 
 class Pmi:
@@ -91,7 +81,7 @@ class Pmi:
         while self._sockets:
             self._board.close(self._sockets.popitem()[1])
         if self._active:
-            _free_shared_memory(self._name)
+            free_world(self._name)
 
     def _read(self, rank: int) -> None:
         try:

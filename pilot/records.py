@@ -149,6 +149,7 @@ class Seat(Record):
     memory: int = 0
     direct: bool = False  # the pilot serves one caller, and has no workspace
     variables: list[str] = []  # those that name its node's GPUs, though it may have none of them
+    shared: bool = False  # other workers are on its node
 
 
 class Hello(Record):

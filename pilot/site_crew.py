@@ -20,6 +20,7 @@ from gapfit.pilot.crew import Crew, Pairs
 from gapfit.pilot.endings import GRACE
 from gapfit.pilot.node import Berth
 from gapfit.pilot.records import Finished
+from gapfit.pilot.shared_memory import free_mapped
 from gapfit.pilot.spawn import Step
 
 # No signal tells of the end of a process that is not a child, so it is looked for: seldom, until the group is ending.
@@ -108,6 +109,7 @@ class SiteCrew(Crew):
         self._due = min(self._due, time.monotonic() + GRACE)
         if not self._warned:
             self._warned = True
+            free_mapped(pid for pids in self.families() for pid in pids)
             self.deliver(signal.SIGTERM)
             self.deliver(signal.SIGCONT)
         super()._wind_up()

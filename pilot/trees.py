@@ -15,6 +15,8 @@ import resource
 import signal
 from collections.abc import Callable, Iterable
 
+from gapfit.pilot.shared_memory import free_mapped
+
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
 
@@ -87,8 +89,10 @@ def ask(pids: list[int], number: int) -> bool:
 
 def _signal_below(roots: Iterable[int], number: int) -> set[int]:
     """Signal whole process groups, which a fork cannot outrun. Returns the sessions that were met."""
-    groups, sessions = set(), set()
-    for pid in family(roots):
+    groups, sessions, pids = set(), set(), family(roots)
+    if number == signal.SIGKILL:
+        free_mapped(pids)
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(pid))
             sessions.add(os.getsid(pid))
@@ -158,6 +162,11 @@ class Forest:
 
     def signal(self, tree: Tree, number: int) -> None:
         tree.sessions |= _signal_below(self._roots(tree), number)
+
+    def terminate(self, tree: Tree) -> None:
+        free_mapped(family(self._roots(tree)))
+        self.signal(tree, signal.SIGTERM)
+        self.signal(tree, signal.SIGCONT)
 
     def ask(self, tree: Tree, number: int) -> bool:
         pids = family(self._roots(tree))

@@ -17,6 +17,7 @@ from gapfit.pilot.devices import Device, granted_devices
 from gapfit.pilot.grant import Grant, cut_slots
 from gapfit.pilot.mail import Mail
 from gapfit.pilot.records import Hello, Seat, deadline_before
+from gapfit.pilot.shared_memory import free_mapped
 
 FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05
 DIRECT_POLL = 0.004  # the slowest when a caller waits
@@ -58,14 +59,15 @@ def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian
     rank, alone, parent = world.rank, world.size == 1, os.getppid()
     # Workers share CPUs if they are on one host and the MPI launcher gave them the same ones.
     found = world.allgather(((os.uname().nodename, cpus), (granted_devices(), min(memory_limit(), grant.memory))))
+    free_mapped([os.getpid()])  # now that every rank has it, so that a pilot that is killed leaves nothing
     places: list[tuple[str, list[int]]] = [place for place, _ in found]
     hosts = [host for host, _ in places]
     seats = _share_out(hosts, [granted for _, granted in found])
     neighbours = [other for other, place in enumerate(places) if place == places[rank]]
     slots = cut_slots(cpus, [grant.cores[other] for other in neighbours], neighbours.index(rank))
-    guardian.send(
-        msgspec.msgpack.encode([Seat(rank, slots, *seats[rank], grant.direct, list(next(iter(found[rank][1][0]), ())))])
-    )
+    variables = list(next(iter(found[rank][1][0]), ()))
+    seat = Seat(rank, slots, *seats[rank], grant.direct, variables, hosts.count(hosts[rank]) > 1)
+    guardian.send(msgspec.msgpack.encode([seat]))
     leader = None
     if rank == 0:
         from gapfit.pilot.leader import Leader

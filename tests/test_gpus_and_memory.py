@@ -117,3 +117,14 @@ def test_a_payload_that_the_kernel_kills_with_a_node_to_itself_fails(confined):
     [row] = confined.json("list")
     assert row["attempts"] == 1
     assert "out of memory" in row["error"]
+
+
+def test_a_payload_whose_child_was_crowded_out_runs_again_but_one_kill_excuses_one_failure(confined):
+    user = confined
+    victim = "until [ -e here ]; do sleep 0.1; done; echo oom_kill 1 >cgroup/memory.events; exit 3"
+    run = user.background("run", user.commands([victim, f"touch here; {gate()}"]), "--slots", 2)
+    until(lambda: user.lines("cgroup/memory.events") == ["oom_kill 1"])
+    until(lambda: user.json("show", 1)["history"])
+    user.write("go", "")
+    assert run.wait() == 1
+    assert [it["outcome"] for it in user.json("show", 1)["history"]] == ["crowded", "failed"]
