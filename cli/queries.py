@@ -40,7 +40,8 @@ def _staging_rows(staging: StagingStatus) -> list[tuple[str, str]]:
             far = f"{100 * it.bytes_done // it.bytes_total}% of {format_size(it.bytes_total)}"
         note = f" (waiting: {it.waiting})" if it.waiting else ""
         rows.append(("Fetching" if it.direction == "in" else "Sending", plain(f"{far}, {it.url}{note}")))
-    return rows + [("Transfers", f"{staging.more_transfers} more")] * bool(staging.more_transfers)
+    rest = "more" if staging.transfers else "waiting"
+    return rows + [("Transfers", f"{staging.more_transfers} {rest}")] * bool(staging.more_transfers)
 
 
 def _status_text(overview: Overview) -> str:
