@@ -39,8 +39,9 @@ class Grid:
         """No jobs, the first configuration, and a user in a new folder."""
         self.user.clean_up()
         self.root.shell("qdel", "-f", "-u", "*", code=None)
+        until(lambda: not self.states("*"))  # a parallel environment cannot go while a job names it
         self.undo.close()
-        until(lambda: not self.states("*") and not self.root.shell("qselect", "-qs", "dE", code=None).stdout)
+        until(lambda: not self.root.shell("qselect", "-qs", "dE", code=None).stdout)
         self.user = self._user("nobody")
 
     def administer(self, command, undo):
