@@ -11,6 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/gapfit list --json --dir build/demo | $(BIN)/python examples/pi/combine.py
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q $(PACKAGES) api # thousands of commands start, and some may not write bytecode
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: $(VENV)/.dev

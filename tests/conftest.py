@@ -38,9 +38,10 @@ def source(public):
     return Path(shutil.copytree(ROOT, public / "source", ignore=ignored))
 
 
-def install(folder, requirement, python=sys.executable):
-    subprocess.run([python, "-m", "venv", folder], check=True, umask=0o022)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", requirement], check=True, umask=0o022)
+def install(folder, *requirements, python=sys.executable):
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True, umask=0o022)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    subprocess.run([*pip, "install", "--quiet", *requirements], check=True, umask=0o022)
     return folder / "bin"
 
 
@@ -55,7 +56,7 @@ def public_programs(request, public):
     """gapfit, installed where a testbed's unprivileged users can run it. TEST_PROGRAMS names one that already is."""
     if ready := os.environ.get("TEST_PROGRAMS"):
         return Path(ready)
-    return install(public / "cluster-venv", request.getfixturevalue("wheel"), "/usr/bin/python3")
+    return install(public / "cluster-venv", request.getfixturevalue("wheel"), python="/usr/bin/python3")
 
 
 @pytest.fixture(scope="session")

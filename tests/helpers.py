@@ -112,7 +112,8 @@ class User:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                ours = process.environ().get("TEST_FOLDER") == str(self.folder)
+                env = process.environ()  # a source's payload does not inherit the mark
+                ours = env.get("TEST_FOLDER") == str(self.folder) or env.get("HOME") == str(self.folder)
                 if ours and (not word or word in process.cmdline()):
                     found.append(process)
         return found
