@@ -19,7 +19,7 @@ from gapfit.launcher.session import Session
 from gapfit.launcher.settings import load_settings
 from gapfit.payload.errors import InputError
 from gapfit.payload.reader import read_payloads
-from gapfit.payload.states import UNFINISHED, State
+from gapfit.payload.states import UNFINISHED, State, any_in
 from gapfit.payload.units import format_duration
 from gapfit.workspace.requests import Count, Selection, Status, Submit, Submitted, Why
 from gapfit.workspace.submit import submission
@@ -194,7 +194,7 @@ def wait(
     began = hopeful_at = time.monotonic()
     said, reasons = None, []
     with progress(lambda: session.call(Why(chosen)).reasons) as show:
-        while any((counts := session.call(Count(chosen)))[state] for state in UNFINISHED):
+        while any_in(counts := session.call(Count(chosen)), UNFINISHED):
             show(counts)
             launcher, explanation = session.call(Status()).launcher, session.call(Why(chosen))
             if launcher.state == "dead" and said != launcher.pid:

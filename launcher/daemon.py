@@ -13,7 +13,7 @@ from gapfit.launcher.rules.ceilings import hold
 from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings, located
 from gapfit.payload.errors import GapfitError
-from gapfit.payload.states import UNFINISHED
+from gapfit.payload.states import UNFINISHED, any_in
 from gapfit.payload.units import plural
 from gapfit.workspace.lease import DeposedError, Holder, Role
 from gapfit.workspace.records import PilotState
@@ -44,7 +44,7 @@ def living(session: Session) -> Holder | None:
 
 def _is_done(session: Session) -> bool:
     payloads = session.call(Status()).payloads
-    if any(payloads[state] for state in UNFINISHED):
+    if any_in(payloads, UNFINISHED):
         return session.call(Why(Selection())).stuck and (not session.link or session.link.cannot_mend())
     return not session.link or session.link.is_exhausted()
 

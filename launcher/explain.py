@@ -6,7 +6,7 @@ from collections import Counter
 from gapfit.launcher.pilots.demand import footprint
 from gapfit.launcher.pilots.service import SILENCE, Pilots
 from gapfit.launcher.snapshot import hindrance
-from gapfit.payload.states import ACTIVE, UNFINISHED, UNSTARTED, State
+from gapfit.payload.states import ACTIVE, UNFINISHED, UNSTARTED, State, any_in
 from gapfit.payload.units import format_duration, format_size, plural
 from gapfit.workspace.lease import Role
 from gapfit.workspace.needs import Need
@@ -92,7 +92,7 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
             awaited[room] += count
     reasons = [f"{plural(count, 'payload')} cannot start: {blocker}." for blocker, count in blocked.items()]
     reasons += [f"Waiting in a pilot for room for {it}: {plural(n, 'payload')}." for it, n in awaited.most_common(3)]
-    if pilots.staging and any(states[state] for state in UNFINISHED):
+    if pilots.staging and any_in(states, UNFINISHED):
         reasons += pilots.staging.reasons()
     live = [pilot for pilot in store.pilots.values() if pilot.live]
     active, could_start = sum(states[state] for state in ACTIVE), states[State.READY] - blocked.total()
@@ -108,13 +108,13 @@ def why(owner: Owner, pilots: Pilots, request: Why) -> Explanation:
             reasons += [f"Pilot {it.id} was {it.state} when last seen, and may have ended." for it in unheard]
             live = [pilot for pilot in live if pilot not in unheard]
             stuck = not live
-        elif launcher and not absent and (could_start or any(states[state] for state in UNSTARTED[1:])):
+        elif launcher and not absent and (could_start or any_in(states, UNSTARTED[1:])):
             reasons += _about_launcher(launcher)
             hopeless = launcher.refused or launcher.clashes or launcher.failures >= GIVE_UP_AFTER
             stuck = not (active or live) and hopeless
         reasons += [_about_pilot(store, pilot) for pilot in live]
         reasons = reasons or ["The launcher will plan at its next poll."]
-    if not any(states[state] for state in UNSTARTED):
+    if not any_in(states, UNSTARTED):
         summary = ", ".join(f"{count} {state}" for state, count in states.items() if count)
         reasons.insert(0, f"Nothing is waiting to start: {summary or 'nothing was submitted'}.")
     reasons += launcher.source if launcher and not absent else []

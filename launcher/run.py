@@ -11,11 +11,12 @@ from gapfit.launcher.explain import GIVE_UP_AFTER
 from gapfit.launcher.place import LentPilot, Place
 from gapfit.launcher.session import Session, interruptions, saving_time
 from gapfit.launcher.settings import Settings
-from gapfit.payload.states import ACTIVE, UNFINISHED, State
+from gapfit.payload.states import ACTIVE, UNFINISHED, State, any_in
 from gapfit.workspace.lease import Role
 from gapfit.workspace.requests import Overview, Selection, Status, Submit, Submitted, Why
 
 _WIND_DOWN = 20.0
+_STOPPED = "The launcher was stopped."
 
 
 class Ending(NamedTuple):
@@ -65,9 +66,10 @@ class Run:
     def _attend(self, campaign: str, overview: Overview) -> list[str] | None:
         """Returns None to go on, else the reasons for what is left undone."""
         session, place, counts = self._session, self._place, overview.campaigns[0].payloads
-        if place is None and (overview.launcher.state == "stopped" or (session.fleet and session.fleet.is_finished())):
-            return ["The launcher was stopped."]
-        session.try_keep(self._role)
+        if self._was_stopped(overview):
+            return [_STOPPED]
+        if place or overview.launcher.state in ("dead", "none"):  # one that was alive just now may have been stopped
+            session.try_keep(self._role)
         if place and self._lent and self._lent.has_ended():
             pilot, self._lent = self._lent.collect(), None
             place = self._place = place._replace(found=pilot.sizes)
@@ -79,10 +81,16 @@ class Run:
             self._lent = LentPilot.start(session, self._settings, place, campaign)
         if self._lent:
             return [cause] if (cause := self._lent.hangs()) else None
-        if not any(counts[state] for state in UNFINISHED):
+        if not any_in(counts, UNFINISHED):
             return []
         explanation = session.call(Why(Selection(campaign=campaign), place and place.reach()))
-        return explanation.reasons if explanation.stuck else None
+        if not explanation.stuck:
+            return None
+        return [_STOPPED] if self._was_stopped(session.call(Status(campaign))) else explanation.reasons
+
+    def _was_stopped(self, overview: Overview) -> bool:
+        fleet = self._session.fleet
+        return self._place is None and (overview.launcher.state == "stopped" or bool(fleet and fleet.is_finished()))
 
     def _wind_down(self, *, interrupted: bool, cancel: bool) -> None:
         """Leave no idle pilot of ours in the queue. Those that have work go on without us."""
@@ -91,7 +99,7 @@ class Run:
             return
         if cancel or self._settings.system == "local":
             fleet.retire(cancel=True)
-        elif not (interrupted or any(session.call(Status()).payloads[state] for state in ACTIVE)):
+        elif not (interrupted or any_in(session.call(Status()).payloads, ACTIVE)):
             fleet.retire()
         else:
             return

@@ -1,5 +1,6 @@
 """A payload's states, the moves between them, and the ways in which an attempt ends."""
 
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 
@@ -31,6 +32,10 @@ MOVES: dict[State, set[State]] = {
     State.FAILED: {State.READY, State.STAGING_OUT},
     State.CANCELLED: {State.READY, State.STAGING_OUT},
 }
+
+
+def any_in(counts: Mapping[State, int], states: Iterable[State]) -> bool:
+    return any(counts[state] for state in states)
 
 
 class Outcome(StrEnum):

@@ -157,7 +157,7 @@ def test_on_slurm_our_narrow_pilots_make_way_for_a_wide_payload(cluster):
 def test_a_pilot_has_no_file_in_shared_memory_that_a_kill_could_leave_behind(user):
     user.background("run", user.commands([gate()]), *TWO_NODES)
     user.await_count("running", 1)
-    mapped = {part.path for process in user.processes() for part in process.memory_maps()}
+    mapped = {part.path for process in user.workers() for part in process.memory_maps()}
     files = [path.removesuffix(" (deleted)") for path in mapped if path.startswith("/dev/shm/mpich_")]
     assert files
     until(lambda: not any(map(os.path.exists, files)))

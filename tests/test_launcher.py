@@ -147,3 +147,19 @@ def test_the_budget_is_hard_and_survives_a_restart(user):
     assert before["node_hours_spent"] <= 9 / 3600
     user("launcher", "start", "--foreground", "--until-done", code=1)
     assert user.json("status")["pilots"] == before["pilots"]
+
+
+def test_wait_is_not_fooled_by_a_payload_that_is_in_another_state_at_each_look(user):
+    user("submit", user.commands(["true"]))
+    restless = """
+import itertools
+from gapfit.payload.states import State
+from gapfit.workspace import client, requests
+real = client.Workspace.call
+states = itertools.chain([State.RUNNING] + [State.READY] * 4, itertools.repeat(State.FINISHED))
+def call(self, request):
+    return dict.fromkeys(State, 0) | {next(states): 1} if isinstance(request, requests.Count) else real(self, request)
+client.Workspace.call = call"""
+    waiting = user.patched(restless, "wait")
+    assert waiting.wait() == 0
+    assert "1 finished" in waiting.output()
