@@ -13,11 +13,10 @@ from gapfit.pilot import sandbox
 from gapfit.pilot.attempt import WHOLE, Attempt
 from gapfit.pilot.node import Berth
 from gapfit.pilot.plumbing import Plumbing
-from gapfit.pilot.pmi import DESERTED, Pmi
+from gapfit.pilot.pmi import DESERTED, Pairs, Pmi
 from gapfit.pilot.records import End, Feed, Fence, Finished, Launched, Missing, Roll, Share
 from gapfit.pilot.spawn import Action, Step, check, check_input
 
-Pairs = dict[str, str]
 _DESCRIPTORS = 4  # for each rank, at most
 _BATCH = 32  # ranks whose own ends of their pipes and sockets are open here at once
 

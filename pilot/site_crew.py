@@ -16,9 +16,10 @@ import psutil
 
 from gapfit.payload.states import Outcome
 from gapfit.pilot import site_mpi, trees
-from gapfit.pilot.crew import Crew, Pairs
+from gapfit.pilot.crew import Crew
 from gapfit.pilot.endings import GRACE
 from gapfit.pilot.node import Berth
+from gapfit.pilot.pmi import Pairs
 from gapfit.pilot.records import Finished
 from gapfit.pilot.shared_memory import free_mapped
 from gapfit.pilot.spawn import Step

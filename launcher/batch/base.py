@@ -59,6 +59,12 @@ class Order(NamedTuple):
     least: float | None = None  # if set, the scheduler may give it as few as `min_nodes`, and as few seconds as this
 
 
+def pilot_named(name: str, prefix: str) -> int | None:
+    """The id of the pilot whose job would have this name."""
+    number = name.removeprefix(prefix)
+    return int(number) if name.startswith(prefix) and number.isdecimal() else None
+
+
 class Allocation(NamedTuple):
     """A batch job that this process runs inside."""
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gapfit.launcher.batch import gridengine_status as status
 from gapfit.launcher.batch import shell
-from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
+from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order, pilot_named
 from gapfit.launcher.batch.formats import granted, parse_seconds
 from gapfit.launcher.batch.gridengine_queue import Host, hosts_of, wanted
 from gapfit.launcher.batch.gridengine_site import FILL_UP, ONE_HOST, ROUND_ROBIN, Environment, Site, Wishes
@@ -179,7 +179,7 @@ class GridEngine(BatchSystem):
 
     def jobs(self, prefix: str) -> dict[str, Job]:
         entries = sorted(_entries("-u", user_name(), "-s", "prsz"), key=lambda entry: "z" not in entry.state)
-        return {it.name: _job(it) for it in entries if re.fullmatch(rf"{re.escape(prefix)}\d+", it.name)}
+        return {it.name: _job(it) for it in entries if pilot_named(it.name, prefix) is not None}
 
     def _destination(self, order: Order, environment: Environment | None) -> str:
         """Left to itself, the scheduler would gather loose slots from busy hosts."""

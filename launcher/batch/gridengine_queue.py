@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
+from gapfit.launcher.batch.base import pilot_named
 from gapfit.launcher.batch.gridengine_site import ONE_HOST, Site
 from gapfit.launcher.batch.gridengine_status import Entry, Listing, host_of
 from gapfit.launcher.batch.zones import CONSIDERED, Wanted
@@ -32,8 +33,8 @@ def hosts_of(listing: Listing, prefix: str) -> dict[str, Host]:
         ours, ends, used = defaultdict[int, int](int), [], 0
         for job, instance in listing.placed[name]:
             used += job.slots
-            if job.name.startswith(prefix) and (number := job.name.removeprefix(prefix)).isdecimal():
-                ours[int(number)] += job.slots
+            if (pilot := pilot_named(job.name, prefix)) is not None:
+                ours[pilot] += job.slots
             else:
                 ends.append((job.start or 0) + (job.seconds or instance.limit))
         slots = max(min(it.slots, it.available + it.reserved + used) for it in instances)

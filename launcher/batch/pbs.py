@@ -15,6 +15,7 @@ from pathlib import Path
 
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order, RefusedError
+from gapfit.launcher.batch.misfits import no_node
 from gapfit.launcher.batch.pbs_args import Wishes
 from gapfit.launcher.batch.pbs_limits import Limited
 from gapfit.launcher.batch.pbs_nodes import Hosts, granted_cores, times_held
@@ -124,9 +125,7 @@ class Pbs(BatchSystem):
     def machine(self) -> Machine:
         settings, (site, hosts, usable) = self.settings, self._survey()
         if not usable:
-            asks = [name for name in ("cores", "memory", "gpus", "submit_args") if getattr(settings, name)] or ["queue"]
-            what, cure = " and ".join(f"`{name}`" for name in asks), "`pbsnodes -av` shows what they have"
-            raise FieldError(asks[0], f"no node of queue {site.queue} satisfies {what}: {cure}")
+            raise no_node(settings, f"queue {site.queue}", "pbsnodes -av")
         sizes = Counter(settings.cores or hosts[name].cores for name in usable)
         nodes, (jobs, running) = site.bounds("nodect"), site.job_limits()
         exclusive = "excl" in site.defaults(site.targets[0], "resources_default").get("place", "")

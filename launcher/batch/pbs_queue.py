@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cache, cached_property
 
 from gapfit.launcher.batch import zones
+from gapfit.launcher.batch.base import pilot_named
 from gapfit.launcher.batch.pbs_nodes import Hosts, chunks
 from gapfit.launcher.batch.pbs_output import Record, described, end_of, moment, owner, span
 from gapfit.launcher.batch.pbs_site import Site, is_reservation
@@ -24,8 +25,7 @@ _FOR_NODES = re.compile(
 
 
 def pilot_number(job: Record, prefix: str) -> int | None:
-    found = re.fullmatch(rf"{re.escape(prefix)}(\d+)", str(job.get("Job_Name")))
-    return int(found[1]) if found and owner(job) == user_name() else None
+    return pilot_named(str(job.get("Job_Name")), prefix) if owner(job) == user_name() else None
 
 
 def _is_filler(job: Record) -> bool:

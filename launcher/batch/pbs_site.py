@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.misfits import known_queue
 from gapfit.launcher.batch.pbs_nodes import Chunk, Hosts, partition_of
 from gapfit.launcher.batch.pbs_output import Record, is_on, listing, span
 from gapfit.launcher.batch.submitter import user_name
-from gapfit.payload.errors import FieldError, suggest
 
 
 class Bounds(NamedTuple):
@@ -41,12 +41,8 @@ class Site:
             raise BatchError("qstat listed no server")
         self.server = next(iter(servers.values()))
         self.queues = listing("Queue", "qstat", "-Q", "-f")
-        if not (name := queue or self.server.get("default_queue")):
-            raise FieldError("system", f"PBS has no default queue: set `queue` to one of {', '.join(self.queues)}")
-        if name not in self.queues:
-            raise FieldError("queue", f"PBS has no queue {name!r}: {suggest(name, self.queues)}")
-        self.queue: str = name
-        self.targets = list(self._targets(name, set())) or [name]
+        self.queue = known_queue(queue or self.server.get("default_queue") or None, self.queues, "PBS")
+        self.targets = list(self._targets(self.queue, set())) or [self.queue]
 
     def _targets(self, name: str, seen: set[str]) -> Iterator[str]:
         """The queues in which a job may end up, by way of any routing queues."""

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
+from gapfit.launcher.batch.misfits import no_node
 from gapfit.launcher.batch.shell import verdict
 from gapfit.launcher.batch.slurm_jobs import LISTING, NICE, REQUESTS, Listed, parse_listing, parse_requests
 from gapfit.launcher.batch.slurm_nodes import SINFO_FORMAT, Node, Wishes, expand, parse_nodes
@@ -21,7 +22,6 @@ from gapfit.launcher.batch.slurm_site import Site, ask, epoch, records, time_lim
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Step, View
 from gapfit.launcher.settings import Settings
-from gapfit.payload.errors import FieldError
 from gapfit.pilot.grant import parse_cores
 
 _STATES = {
@@ -82,10 +82,7 @@ class Slurm(BatchSystem):
         self._site = site = Site(self._wishes)
         partition, settings = site.ours, self.settings
         if not (sizes := Counter(settings.cores or node.size.cores for node in self._usable(self._nodes()))):
-            asks = [name for name in ("cores", "memory", "gpus", "submit_args") if getattr(settings, name)] or ["queue"]
-            what = " and ".join(f"`{name}`" for name in asks)
-            cure = "`sinfo --format='%c %m %G %f'` shows what they have"
-            raise FieldError(asks[0], f"no node of partition {partition.name} satisfies {what}: {cure}")
+            raise no_node(settings, f"partition {partition.name}", "sinfo --format='%c %m %G %f'")
         longest = partition.max_seconds
         if settings.backfill:  # Slurm plans no further ahead, so a longer pilot could push a waiting job back
             longest = min(longest or math.inf, site.tuning("bf_window", 1440) * 60)

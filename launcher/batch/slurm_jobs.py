@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gapfit.launcher.batch.base import pilot_named
+
 NICE = 1_000_000_000  # above any site's priority weights, so that every other job goes first
 LISTING = "%A|%F|%K|%U|%T|%S|%e|%Y|%N|%x|%y|%P|%r|%j"
 REQUESTS = (
@@ -34,8 +36,8 @@ class Listed(NamedTuple):
 
     def pilot(self, prefix: str) -> int | None:
         """Its number, if it is one of this workspace's."""
-        number = self.name.removeprefix(prefix)
-        return int(number) if number != self.name and number.isdecimal() and self.user == str(os.getuid()) else None
+        number = pilot_named(self.name, prefix)
+        return number if number is not None and self.user == str(os.getuid()) else None
 
     @property
     def backfills(self) -> bool:

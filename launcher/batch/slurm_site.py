@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from gapfit.launcher.batch import shell
 from gapfit.launcher.batch.base import BatchError
+from gapfit.launcher.batch.misfits import known_queue
 from gapfit.launcher.batch.slurm_nodes import Wishes, expand
 from gapfit.launcher.batch.submitter import user_name
 from gapfit.payload.environment import outside_job
-from gapfit.payload.errors import FieldError, suggest
 
 DEEPEST = 50  # waiting jobs for which the planner keeps nodes
 
@@ -95,11 +95,8 @@ class Site:
     @cached_property
     def ours(self) -> Partition:
         known = self.partitions
-        if (name := self._wishes.partition or next((it.name for it in known.values() if it.default), None)) is None:
-            raise FieldError("system", f"Slurm has no default partition: set `queue` to one of {', '.join(known)}")
-        if name not in known:
-            raise FieldError("queue", f"Slurm has no partition {name!r}: {suggest(name, known)}")
-        return known[name]
+        name = self._wishes.partition or next((it.name for it in known.values() if it.default), None)
+        return known[known_queue(name, known, "Slurm", "partition")]
 
     @cached_property
     def _config(self) -> dict[str, str]:

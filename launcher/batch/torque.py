@@ -17,8 +17,9 @@ from pathlib import Path
 
 from gapfit.launcher.batch import moab, shell
 from gapfit.launcher.batch import torque_status as status
-from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order
+from gapfit.launcher.batch.base import Allocation, BatchError, BatchSystem, Job, JobState, Order, pilot_named
 from gapfit.launcher.batch.formats import granted, parse_seconds
+from gapfit.launcher.batch.misfits import known_queue, no_node
 from gapfit.launcher.batch.submitter import passed_on, user_name
 from gapfit.launcher.batch.torque_queue import NEEDED, occupancy, wanted
 from gapfit.launcher.batch.torque_status import Entry, Node, Wishes, ask, directive
@@ -26,7 +27,6 @@ from gapfit.launcher.batch.zones import build_queue
 from gapfit.launcher.pilots import launch
 from gapfit.launcher.planner.model import Machine, Queue, Step, View
 from gapfit.launcher.settings import Settings
-from gapfit.payload.errors import FieldError, suggest
 
 LOWEST_PRIORITY = "-1024"
 LATENCY = 30  # between two of Moab's passes, by default
@@ -80,11 +80,7 @@ class Torque(BatchSystem):
 
     @property
     def _queue(self) -> str:
-        if (name := self._wishes.queue or self._server.get("default_queue")) is None:
-            raise FieldError("system", f"Torque has no default queue: set `queue` to one of {', '.join(self._queues)}")
-        if name not in self._queues:
-            raise FieldError("queue", f"Torque has no queue {name!r}: {suggest(name, self._queues)}")
-        return name
+        return known_queue(self._wishes.queue or self._server.get("default_queue"), self._queues, "Torque")
 
     @property
     def _shows_jobs(self) -> bool:
@@ -95,10 +91,7 @@ class Torque(BatchSystem):
         needed = self._queues[self._queue].get(NEEDED, "")
         allowed = [node for node in nodes if self._wishes.allow(node) and status.has_features(node, needed)]
         if not allowed:
-            asks = [name for name in ("cores", "memory", "gpus", "submit_args") if getattr(self.settings, name)]
-            what = " and ".join(f"`{name}`" for name in asks or ["queue"])
-            cure = "`pbsnodes` shows what they have"
-            raise FieldError([*asks, "queue"][0], f"no node of queue {self._queue} satisfies {what}: {cure}")
+            raise no_node(self.settings, f"queue {self._queue}", "pbsnodes")
         cores = self.settings.cores or Counter(node.cores for node in allowed).most_common(1)[0][0]
         return [node for node in allowed if node.cores >= cores], cores
 
@@ -206,7 +199,7 @@ class Torque(BatchSystem):
 
     def jobs(self, prefix: str) -> dict[str, Job]:
         entries = sorted(self._own(), key=lambda entry: entry.state != "C")
-        return {it.name: _job(it) for it in entries if re.fullmatch(rf"{re.escape(prefix)}\d+", it.name)}
+        return {it.name: _job(it) for it in entries if pilot_named(it.name, prefix) is not None}
 
     def submit(self, order: Order) -> str:
         settings = self.settings

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from gapfit.launcher.batch.base import pilot_named
 from gapfit.launcher.batch.torque_status import Entry, Node, has_features
 from gapfit.launcher.batch.zones import Occupancy, Wanted
 
@@ -13,15 +14,15 @@ NEEDED = "resources_default.neednodes"  # the property that ties a queue to its 
 
 def occupancy(nodes: list[Node], jobs: list[Entry], prefix: str) -> Occupancy:
     """A node that a pilot shares with others' jobs would not be free without it, and so counts as theirs."""
-    numbers = {job.id: job.name.removeprefix(prefix) for job in jobs if job.name.startswith(prefix)}
+    numbers = {job.id: pilot for job in jobs if (pilot := pilot_named(job.name, prefix)) is not None}
     limits = {job.id: job.end or math.inf for job in jobs}
     ours, ends = defaultdict(set), {}
     for node in nodes:
-        if others := [limits.get(job, math.inf) for job in node.jobs if not numbers.get(job, "").isdecimal()]:
+        if others := [limits.get(job, math.inf) for job in node.jobs if job not in numbers]:
             if node.up and max(others) < math.inf:
                 ends[node.name] = max(others)
         elif node.jobs:
-            ours[int(numbers[next(iter(node.jobs))])].add(node.name)
+            ours[numbers[next(iter(node.jobs))]].add(node.name)
     return Occupancy({node.name for node in nodes if node.open and not node.jobs}, ours, ends)
 
 
