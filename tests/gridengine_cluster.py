@@ -39,9 +39,8 @@ class Grid:
         """No jobs, the first configuration, and a user in a new folder."""
         self.user.clean_up()
         self.root.shell("qdel", "-f", "-u", "*", code=None)
-        until(lambda: not self.states("*"))  # a parallel environment cannot go while a job names it
         self.undo.close()
-        until(lambda: not self.root.shell("qselect", "-qs", "dE", code=None).stdout)
+        until(lambda: not self.states("*") and not self.root.shell("qselect", "-qs", "dE", code=None).stdout)
         self.user = self._user("nobody")
 
     def administer(self, command, undo):
@@ -71,7 +70,8 @@ class Grid:
 
     def add_environment(self, name, rule):
         self._load("-Ap", self._edited("-sp mpi", pe_name=name, allocation_rule=rule))
-        self.undo.callback(self.root.shell, "qconf", "-dp", name)
+        # A deleted job goes on naming it for a while, even once qstat no longer shows that job.
+        self.undo.callback(until, lambda: self.root.shell("qconf", "-dp", name, code=None).returncode == 0)
         self.administer(f"qconf -aattr queue pe_list {name} all.q", f"qconf -dattr queue pe_list {name} all.q")
 
     @contextlib.contextmanager
