@@ -35,6 +35,15 @@ def gate(name="go"):
     return f'until [ -e "$GAPFIT_SUBMIT_DIR/{name}" ]; do sleep 0.1; done'
 
 
+def held(count):
+    return (f"echo {n} >> ran; {gate()}" for n in range(count))
+
+
+def assert_each_ran_once(user, count):
+    assert sorted(map(int, user.lines("ran"))) == list(range(count))
+    assert user.counts() == {"finished": count}
+
+
 class User:
     """Someone at a shell, in a folder of their own."""
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from contract import Bed, Contract, stand_in
 from gridengine_cluster import Grid
-from helpers import gate, until
+from helpers import assert_each_ran_once, gate, held, until
 from replay import recorded
 
 from gapfit.launcher.batch.base import JobState
@@ -26,15 +26,6 @@ def master(request):
 def grid(master):
     yield master
     master.reset()
-
-
-def held(count):
-    return (f"echo {n} >> ran; {gate()}" for n in range(count))
-
-
-def assert_each_ran_once(user, count):
-    assert sorted(map(int, user.lines("ran"))) == list(range(count))
-    assert user.counts() == {"finished": count}
 
 
 def busy_hosts(user):

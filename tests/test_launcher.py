@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from helpers import gate, is_alive, until
+from helpers import assert_each_ran_once, gate, is_alive, until
 
 
 @pytest.fixture
@@ -15,11 +15,6 @@ def busy(user):
     user("launcher", "start")
     user.await_count("running", 2)
     return user
-
-
-def assert_each_ran_once(user):
-    assert sorted(map(int, user.lines("ran"))) == list(range(8))
-    assert user.counts() == {"finished": 8}
 
 
 def test_a_second_start_says_where_the_first_is(busy):
@@ -41,7 +36,7 @@ def test_a_result_that_arrives_while_the_launcher_is_dead_is_kept(busy):
     busy.await_count("finished", 4)
     busy("launcher", "start")
     busy("wait")
-    assert_each_ran_once(busy)
+    assert_each_ran_once(busy, 8)
 
 
 def test_a_new_launcher_adopts_a_live_pilot(busy):
@@ -50,7 +45,7 @@ def test_a_new_launcher_adopts_a_live_pilot(busy):
     busy("launcher", "start")
     busy.write("go", "")
     busy("wait")
-    assert_each_ran_once(busy)
+    assert_each_ran_once(busy, 8)
     assert {row["pilot"] for row in busy.json("list")} == {1}
 
 

@@ -6,18 +6,9 @@ import time
 from collections import defaultdict
 
 import pytest
-from helpers import gate, is_alive, until
+from helpers import assert_each_ran_once, gate, held, is_alive, until
 
 pytestmark = pytest.mark.xdist_group("installed")
-
-
-def held(count):
-    return (f"echo {n} >> ran; {gate()}" for n in range(count))
-
-
-def assert_each_ran_once(user, count):
-    assert sorted(map(int, user.lines("ran"))) == list(range(count))
-    assert user.counts() == {"finished": count}
 
 
 def test_backfill_fills_the_staircase_and_does_not_move_the_big_job(cluster):

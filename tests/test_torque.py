@@ -8,7 +8,7 @@ import time
 
 import pytest
 from contract import Bed, Contract
-from helpers import ROOT, gate, until
+from helpers import ROOT, gate, held, until
 from replay import Replay, Reply
 
 from gapfit.launcher.pilots.launch import bundled_mpiexec
@@ -64,10 +64,6 @@ class Site:
 @pytest.fixture
 def site(user):
     return Site(user)
-
-
-def held(count):
-    return (f"echo {n} >> ran; {gate()}" for n in range(count))
 
 
 class TestTorque(Contract):
