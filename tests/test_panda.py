@@ -329,7 +329,7 @@ def test_a_thousand_results_go_in_few_requests(user, front):
 def test_a_site_where_all_fails_stops_taking_jobs(user, front):
     jobs = front.panda.submit(200, transformation="/absent")
     work(user, code=1)
-    assert front.panda.outcomes(jobs).count(("activated", 0)) > 150
+    assert front.panda.outcomes(jobs).count(("activated", 0)) >= 170  # 20 fail, and those held by then
 
 
 def test_a_long_job_need_not_end_to_show_that_the_site_works_again(user, front):

@@ -13,7 +13,7 @@ from gapfit.launcher.sources.base import Want, open_source
 from gapfit.launcher.sources.holdings import Holdings
 from gapfit.launcher.sources.taker import Taker
 from gapfit.launcher.sources.teller import Teller
-from gapfit.payload.states import UNFINISHED, UNSTARTED
+from gapfit.payload.states import UNFINISHED, UNSTARTED, State
 from gapfit.payload.units import format_duration, plural
 from gapfit.workspace.owner import Owner, Service
 from gapfit.workspace.records import TRIAL, Shape
@@ -38,6 +38,7 @@ class Link(Service):
         self._next_round = self._next_review = 0.0
         self._took = False  # since the planner last looked
         self._idle_when_asked = False
+        self._losses_counted = self._losses()
 
     def is_finished(self) -> bool:
         """Whether a halt has run its course. A drain waits for the server however long it is away."""
@@ -75,12 +76,15 @@ class Link(Service):
     def decide(self) -> bool:
         store, holdings, teller = self._store, self._holdings, self._teller
         holdings.catch_recalled()
-        self._consider_taking()
-        if holdings.count and (began := time.monotonic()) >= self._next_round:
+        began = time.monotonic()
+        if in_round := holdings.count and (began >= self._next_round or self._may_have_broken()):
             holdings.watch()
             self._hand_back()
+            self._losses_counted = self._losses()
             teller.conclude()
             self._forgive()
+        self._consider_taking()
+        if in_round:
             teller.decide(flush=not (store.expecting or store.count(UNFINISHED)))
             self._next_round = began + max(ROUND, 10 * (time.monotonic() - began))
         self._record.source = self._news()
@@ -95,6 +99,13 @@ class Link(Service):
     def close(self) -> None:
         self._taker.pool.close()
         self._teller.pool.close()
+
+    def _losses(self) -> int:
+        return self._store.count((State.FAILED, State.CANCELLED))
+
+    def _may_have_broken(self) -> bool:
+        """Payloads that fail at once would be taken by the hundred between two rounds."""
+        return self._teller.failures < TRIAL <= self._teller.failures + self._losses() - self._losses_counted
 
     def _is_broken(self) -> bool:
         """A site at which all fails must not swallow the whole queue, so it takes a break that doubles."""
