@@ -10,6 +10,8 @@ import pytest
 from helpers import User, is_alive, until
 from pm_service import Service, creation, pattern, reply_on, shell, xml
 
+from gapfit.launcher.pm.messages import Reader
+
 pytestmark = pytest.mark.xdist_group("pm")
 HOST = os.uname().nodename
 ALL = pattern(pgid="*")
@@ -262,6 +264,14 @@ def test_text_stays_text(pm, tmp_path):
     assert Path(tmp_path, "kept").read_bytes() == 2 * text.encode()
     [group] = pm.groups("get-process-group-info", pattern(pgid=text, submitter="*"))
     assert group.attrib == {"pgid": text, "submitter": text}
+
+
+@pytest.mark.parametrize(("length", "piece"), [(100, 1), (100, 50), (70_000, 4096), (900_000, 65_536)])
+def test_a_request_is_complete_with_its_last_piece(length, piece):
+    request, reader = creation(TRUE, submitter="é" * (length // 2)).encode(), Reader()
+    *early, root = [reader.feed(request[start : start + piece]) for start in range(0, len(request), piece)]
+    assert not any(early)
+    assert (root.attributes["submitter"], len(root.children)) == ("é" * (length // 2), 1)
 
 
 def test_stalled_and_waiting_clients_hold_up_no_other(pm):

@@ -6,18 +6,17 @@ import select
 import traceback
 from collections.abc import Awaitable, Callable
 
-from gapfit.launcher.pm.messages import Node, Reader, Refusal
+from gapfit.launcher.pm.messages import LARGEST, Node, Reader, Refusal
 from gapfit.launcher.pm.sockets import is_own
 
 PATIENCE = 30.0  # for a client to send its request, and again to take its reply
-_CHUNK = 1 << 16
 
 
 async def _receive(reader: asyncio.StreamReader) -> Node:
     parser = Reader()
     try:
         async with asyncio.timeout(PATIENCE):
-            while not (request := parser.feed(await reader.read(_CHUNK))):
+            while not (request := parser.feed(await reader.read(LARGEST))):
                 await asyncio.sleep(0)  # others take turns with a long request
     except TimeoutError:
         raise Refusal("timeout", f"the request was not complete after {PATIENCE:g} s") from None
@@ -56,6 +55,6 @@ async def attend(
             writer.write(f"{reply}\n".encode())
             await writer.drain()
             writer.write_eof()
-            while await reader.read(_CHUNK):  # closing on unread input would fail a client that is still sending
+            while await reader.read(LARGEST):  # closing on unread input would fail a client that is still sending
                 pass
     writer.transport.abort()

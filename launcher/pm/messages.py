@@ -128,21 +128,22 @@ class Reader:
     """One request, which is complete when its root element is, so that a client need not mark its end."""
 
     def __init__(self) -> None:
-        self._builder = _Builder(lambda: self._parser.parser.CurrentLineNumber)
-        self._parser: Any = DefusedXMLParser(target=self._builder, forbid_dtd=True)
-        self._size = 0
-        if hasattr(self._parser.parser, "SetReparseDeferralEnabled"):  # Expat 2.6 would hold a short last piece back
-            self._parser.parser.SetReparseDeferralEnabled(False)
+        self._data = b""
 
     def feed(self, data: bytes) -> Node | None:
         """Empty data is the end of the input."""
-        self._size += len(data)
-        if self._size > LARGEST:
+        self._data += data
+        if len(self._data) > LARGEST:
             raise Refusal("too-large", f"a request may have at most {LARGEST} bytes: put long data in a file")
+        # From the start each time: Expat holds a short later piece back, and not every Python can tell it not to.
+        builder = _Builder(lambda: parser.parser.CurrentLineNumber)
+        parser: Any = DefusedXMLParser(target=builder, forbid_dtd=True)
         try:
-            self._parser.feed(data) if data else self._parser.close()
+            parser.feed(self._data)
+            if not data:
+                parser.close()
         except DefusedXmlException:
-            line = self._parser.parser.CurrentLineNumber
+            line = parser.parser.CurrentLineNumber
             raise Refusal("malformed", "a DOCTYPE and entities are not accepted: remove them", line) from None
         except ParseError as error:
             line, column = error.position
@@ -150,4 +151,4 @@ class Reader:
             raise Refusal("malformed", f"{cause} at column {column + 1}: {_CURES.get(cause, _CURE)}", line) from None
         except (LookupError, ValueError) as error:
             raise Refusal("malformed", f"{error}: save it as UTF-8", 1) from None
-        return self._builder.root
+        return builder.root
