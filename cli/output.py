@@ -58,4 +58,4 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns that `grep` and `awk` can read: no borders, and no wrapping."""
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)

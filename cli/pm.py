@@ -39,7 +39,7 @@ def serve(
     service.serve(load_settings(config), folder, path, events, directory, lambda text: tell(plain(text)))
 
 
-def _as_json(node: "Element") -> dict[str, object]:
+def _as_json(node: Element) -> dict[str, object]:
     return {"element": node.tag, **node.attrib, **o.given(message=node.text, children=[*map(_as_json, node)])}
 
 

@@ -90,7 +90,7 @@ class LentPilot:
         self._boot_by: float | None = time.monotonic() + BOOT_LIMIT
 
     @classmethod
-    def start(cls, workspace: Workspace, settings: Settings, place: Place, campaign: str) -> "LentPilot | None":
+    def start(cls, workspace: Workspace, settings: Settings, place: Place, campaign: str) -> LentPilot | None:
         """None if the campaign has nothing ready that would fit."""
         cores, seconds = place.cores, place.end and place.reach().seconds
         shape = Pilot(system=place.system, nodes=len(cores), cores=max(cores), slots=sum(cores), seconds=seconds)

@@ -38,7 +38,7 @@ class Session(Workspace):
         self.link: Link | None = None  # set while this process is a launcher with a source
 
     @property
-    def fleet(self) -> "Fleet | None":
+    def fleet(self) -> Fleet | None:
         """Set while this process is the launcher."""
         return self._fleet if self.owner else None
 

@@ -4,12 +4,9 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from gapfit.payload.errors import GapfitError
 from gapfit.workspace.lease import DeposedError
-
-T = TypeVar("T")
 
 
 def _reraise(error: BaseException) -> None:
@@ -28,7 +25,7 @@ class Pool:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
-    def start(self, call: Callable[[], T], then: Callable[[T | GapfitError], None]) -> None:
+    def start[T](self, call: Callable[[], T], then: Callable[[T | GapfitError], None]) -> None:
         """`then` gets the result or the error, in the thread that calls `finish`."""
 
         def run() -> None:

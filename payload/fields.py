@@ -4,14 +4,13 @@ import os
 import re
 import signal
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from gapfit.payload import files, groups
 from gapfit.payload.errors import FieldError, InputError, suggest
 from gapfit.payload.model import ALL_RANKS, Checkpoint, Part, Payload, Streams
 from gapfit.payload.units import parse_duration, parse_size
 
-T = TypeVar("T")
 Check = Callable[[Any], Any]
 
 
@@ -183,7 +182,7 @@ def _sandbox_name(value: Any) -> str:
     return files.sandbox_name(filled(value))
 
 
-def _each(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+def _each[T](check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
     return lambda value: [check(item) for item in (value if isinstance(value, list) else [value])]
 
 

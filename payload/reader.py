@@ -23,7 +23,7 @@ class _Reader:
         self._targets: dict[str, int] = {}
         self._row = ""  # which row of the table is being put in, for messages
 
-    def payloads(self, entry: Entry, table: "Table | None") -> Iterator[Payload]:
+    def payloads(self, entry: Entry, table: Table | None) -> Iterator[Payload]:
         try:
             copies = self._copies(entry.fields, table) if table or "each" in entry.fields else [entry.fields]
             for fields in copies:
@@ -34,7 +34,7 @@ class _Reader:
             line = entry.line_of(error.field) if entry.line_of else entry.line
             raise at(self._path, line, f"{error}{self._row}") from None
 
-    def _copies(self, fields: Fields, table: "Table | None") -> Iterator[Fields]:
+    def _copies(self, fields: Fields, table: Table | None) -> Iterator[Fields]:
         from gapfit.payload import each
 
         self._row = ""

@@ -41,7 +41,7 @@ class Attempt:
         payload: Payload,
         origin: Origin,
         berths: list[Berth],
-        on_end: "Callable[[Attempt], None]",
+        on_end: Callable[[Attempt], None],
     ) -> None:
         self.node = node
         self.assignment = assignment

@@ -86,7 +86,7 @@ class Pmi:
     def _read(self, rank: int) -> None:
         try:
             data = os.read(self._sockets[rank], 1 << 16)
-        except (KeyError, BlockingIOError):
+        except KeyError, BlockingIOError:
             return
         except ConnectionError:
             data = b""

@@ -33,7 +33,7 @@ class Step(Struct, gc=False):
 def make_folder(path: str) -> None:
     try:
         os.mkdir(path)
-    except (FileNotFoundError, FileExistsError):  # another worker of its group may be first
+    except FileNotFoundError, FileExistsError:  # another worker of its group may be first
         os.makedirs(path, exist_ok=True)
 
 

@@ -8,13 +8,10 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Generic, TypeVar
 
 import msgspec
 
 from gapfit.payload.errors import GapfitError
-
-R = TypeVar("R")
 
 INBOX, JOURNAL = "inbox", "journal"
 _MARK = b"\xc1gf1"  # the last byte is the format's version
@@ -36,10 +33,10 @@ def write_at(path: str, offset: int, data: bytes, *, sync: bool) -> None:
             os.fdatasync(file.fileno())
 
 
-class Stream(Generic[R]):
+class Stream[R]:
     """Frames from a pipe, with whatever else an MPI launcher prints between them."""
 
-    def __init__(self, decoder: "msgspec.msgpack.Decoder[list[R]]") -> None:
+    def __init__(self, decoder: msgspec.msgpack.Decoder[list[R]]) -> None:
         self._decoder = decoder
         self._data = bytearray()
 
@@ -57,8 +54,8 @@ class Stream(Generic[R]):
         return records
 
 
-class Reader(Generic[R]):
-    def __init__(self, path: str, decoder: "msgspec.msgpack.Decoder[list[R]]", offset: int = 0) -> None:
+class Reader[R]:
+    def __init__(self, path: str, decoder: msgspec.msgpack.Decoder[list[R]], offset: int = 0) -> None:
         self.path = path
         self.offset = offset
         self._decoder = decoder

@@ -98,14 +98,14 @@ class Credentials:
         return "; ".join(dict.fromkeys(faults)) or None
 
     @cached_property
-    def _proxy(self) -> "ProxyKeeper":
+    def _proxy(self) -> ProxyKeeper:
         from gapfit.stagers.renewal import ProxyKeeper
 
         assert self.settings.proxy
         return ProxyKeeper(self.settings, self.settings.proxy)
 
     @cached_property
-    def _crls(self) -> "CrlKeeper":
+    def _crls(self) -> CrlKeeper:
         from gapfit.stagers.renewal import CrlKeeper
 
         assert self.settings.crls

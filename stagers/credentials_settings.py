@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -12,7 +12,6 @@ from gapfit.payload import fields
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.units import format_duration
 
-S = TypeVar("S", bound=Struct)
 GRID_TRUST = "/etc/grid-security/certificates"
 _HOST = re.compile(r"(?:([a-z]+)://)?((?:\*\.)?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/*")
 
@@ -92,7 +91,7 @@ def _endpoint(value: Any) -> str:
     return url
 
 
-def _entry(kind: type[S], name: str, value: Any, checks: Mapping[str, fields.Check], **defaults: Any) -> S:
+def _entry[S: Struct](kind: type[S], name: str, value: Any, checks: Mapping[str, fields.Check], **defaults: Any) -> S:
     """`name` leads to the table's line, as `FieldError.field` does."""
     if not isinstance(value, dict):  # not shown: it may be the secret itself
         raise FieldError(name, f"`{kind.__name__.lower()}` must be a table, which names a `file` and holds no secret")
@@ -106,7 +105,7 @@ def _entry(kind: type[S], name: str, value: Any, checks: Mapping[str, fields.Che
     return kind(**checked)
 
 
-def _entries(kind: type[S], name: str, value: Any, checks: Mapping[str, fields.Check]) -> list[S]:
+def _entries[S: Struct](kind: type[S], name: str, value: Any, checks: Mapping[str, fields.Check]) -> list[S]:
     items = value if isinstance(value, list) else [value]
     return [_entry(kind, ".".join([name] * number), item, checks) for number, item in enumerate(items, 1)]
 

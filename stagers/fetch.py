@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from gapfit.payload.files import Input, is_folder, scheme_of
 from gapfit.stagers import FullError, PassingError, StagingError
@@ -17,7 +16,6 @@ from gapfit.stagers.download import receive, size_on_disk
 from gapfit.stagers.local import translate
 from gapfit.stagers.meter import Meter
 
-T = TypeVar("T")
 _DEEPEST = 32
 
 
@@ -37,7 +35,7 @@ def _walk(stager: Stager, url: str, above: str = "") -> Iterable[tuple[str, str 
             yield from _walk(stager, stager.member(url, f"{name}/"), f"{above}{name}/")
 
 
-def _while_advancing(call: Callable[[], T], meter: Meter) -> T:
+def _while_advancing[T](call: Callable[[], T], meter: Meter) -> T:
     furthest = 0
 
     def advanced(error: BaseException) -> bool:
@@ -146,7 +144,7 @@ class Fetcher:
         size = sum(self._for_each(urls, get).values())
         return cache.commit(source, size, comparable=known and not any(it.unsettled for it in entries.values()))
 
-    def _for_each(self, names: Iterable[str], call: Callable[[str], T]) -> dict[str, T]:
+    def _for_each[T](self, names: Iterable[str], call: Callable[[str], T]) -> dict[str, T]:
         """In this thread, and in any helpers that are free. It stops at the first fault."""
         left, results, faults = deque(names), dict[str, T](), list[Exception]()
 

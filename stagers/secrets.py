@@ -53,7 +53,7 @@ def read_keys(path: str, profile: str) -> tuple[str, str, str | None]:
         found = keys["aws_access_key_id"], keys["aws_secret_access_key"], keys.get("aws_session_token")
         if all(re.fullmatch(r"[!#-&(-~]+", key) for key in found if key is not None):
             return found
-    except (configparser.Error, KeyError):  # their messages quote the file
+    except configparser.Error, KeyError:  # their messages quote the file
         pass
     lines = f"`[{profile}]`, `aws_access_key_id = KEY` and `aws_secret_access_key = SECRET`"
     raise CredentialError(f"the S3 key file {path} needs the lines {lines}, once each and without quotes")

@@ -74,7 +74,7 @@ def inspect(path: str, name: str) -> Facts:
             return _parse(file.read())
     except OSError as error:
         raise CredentialError(f"cannot read {name}: {error.strerror}") from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except ValueError, TypeError, UnsupportedAlgorithm:
         cure = "make one with voms-proxy-init or grid-proxy-init"
         raise CredentialError(f"{name} is not an RFC 3820 proxy with its key and chain: {cure}") from None
 
@@ -86,7 +86,7 @@ def crl_expiries(folder: str) -> dict[str, float]:
         try:
             with open(f"{folder}/{name}", "rb") as file:
                 crl = x509.load_pem_x509_crl(file.read())
-        except (OSError, ValueError):
+        except OSError, ValueError:
             expiries[name] = 0
             continue
         if crl.next_update_utc:

@@ -4,7 +4,6 @@ It reads a request as a line of JSON, and answers with one. A file's bytes follo
 standard output and input. It follows no redirect, so that its credentials go to that server alone.
 """
 
-import ctypes
 import json
 import os
 import sys
@@ -85,10 +84,6 @@ def _write(url: str, size: int) -> None:
 
 
 def main() -> None:
-    if sys.version_info < (3, 12):
-        # The bindings return these without counting them, which is harmless only where they are immortal.
-        for constant in (None, True, False):
-            ctypes.c_ssize_t.from_address(id(constant)).value += 1 << 30
     request = json.loads(sys.stdin.buffer.readline())
     address, path, argument = request["server"], request["path"], request["argument"]
     server = _unredirected(client.FileSystem(address))

@@ -11,7 +11,7 @@ TESTBED = ROOT / "tests/testbeds/slurm-testbed"
 
 def why_not():
     if not all(shutil.which(program, path="/usr/sbin:/usr/bin") for program in ("slurmctld", "slurmd", "munged")):
-        return "needs Slurm: install the packages slurm-wlm, munge and python3-venv"
+        return "needs Slurm: install the packages slurm-wlm and munge"
     return "needs root, to start a private Slurm" if os.geteuid() else None
 
 

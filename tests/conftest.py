@@ -38,7 +38,8 @@ def source(public):
     return Path(shutil.copytree(ROOT, public / "source", ignore=ignored))
 
 
-def install(folder, *requirements, python=sys.executable):
+def install(folder, *requirements):
+    python = os.path.realpath(sys.executable)  # a link to it may lie where a testbed's users cannot look
     subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True, umask=0o022)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     subprocess.run([*pip, "install", "--quiet", *requirements], check=True, umask=0o022)
@@ -56,7 +57,7 @@ def public_programs(request, public):
     """gapfit, installed where a testbed's unprivileged users can run it. TEST_PROGRAMS names one that already is."""
     if ready := os.environ.get("TEST_PROGRAMS"):
         return Path(ready)
-    return install(public / "cluster-venv", request.getfixturevalue("wheel"), python="/usr/bin/python3")
+    return install(public / "cluster-venv", request.getfixturevalue("wheel"))
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ class Grid:
     def __init__(self, request):
         daemons = all(os.path.exists(f"/usr/lib/gridengine/sge_{name}") for name in ("qmaster", "execd"))
         if not daemons or os.geteuid():
-            reason = "needs root, and the packages gridengine-master, gridengine-exec and python3-venv"
+            reason = "needs root, and the packages gridengine-master and gridengine-exec"
             (pytest.fail if os.environ.get("REQUIRE_GRIDENGINE") else pytest.skip)(reason)
         self._programs = request.getfixturevalue("public_programs")
         folder = Path(tempfile.mkdtemp(dir=request.getfixturevalue("public")))

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 from gapfit.payload.errors import InputError
 from gapfit.workspace.lease import TIMEOUT, DeposedError, Holder, Lease, Role
@@ -12,7 +12,6 @@ from gapfit.workspace.mailbox import Letter, Reply
 from gapfit.workspace.owner import Owner, create
 from gapfit.workspace.requests import List, Listed, Request, Selection, StepAside
 
-R = TypeVar("R")
 _HANDOVER = 2.0  # how long an owner that stepped aside leaves the lease to the one that asked
 
 
@@ -44,7 +43,7 @@ class Workspace:
         except OSError as error:
             raise InputError(f"cannot make the workspace {self.root}: {error.strerror}. Use another --dir") from None
 
-    def call(self, request: Request[R]) -> R:
+    def call[R](self, request: Request[R]) -> R:
         if not self.exists():
             return cast(R, self._serve_once(Owner(self.root, None), request, None).open(request))
         letter, began, warned = Letter(self.root / "requests", request), time.monotonic(), False
@@ -122,7 +121,7 @@ class Workspace:
         if owner:
             owner.abandon()
 
-    def _step(self, owner: Owner, request: Request[R] | None = None, request_id: str | None = None) -> Reply | None:
+    def _step[R](self, owner: Owner, request: Request[R] | None = None, request_id: str | None = None) -> Reply | None:
         try:
             reply = owner.step(request, request_id)
         except DeposedError:
@@ -133,7 +132,7 @@ class Workspace:
             self._aside_until = time.monotonic() + _HANDOVER
         return reply
 
-    def _try(self, request: Request[R], letter: Letter) -> Reply | None:
+    def _try[R](self, request: Request[R], letter: Letter) -> Reply | None:
         if self.owner:
             return self._step(self.owner, request, letter.id)
         try:
@@ -146,7 +145,7 @@ class Workspace:
             letter.post()
         return None
 
-    def _serve_once(self, owner: Owner, request: Request[R], request_id: str | None) -> Reply:
+    def _serve_once[R](self, owner: Owner, request: Request[R], request_id: str | None) -> Reply:
         try:
             self._equip(owner)
             reply = owner.step(request, request_id)

@@ -72,7 +72,7 @@ def _checked_copy(source: Path, draft: Path) -> None:
             shutil.copytree(source, draft)
             if _versions(source) == before:
                 break
-        except (FileNotFoundError, shutil.Error):
+        except FileNotFoundError, shutil.Error:
             pass
         time.sleep(0.2)
     else:

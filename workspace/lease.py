@@ -75,7 +75,7 @@ class Lease:
         threading.Thread(target=self._beat, daemon=True).start()
 
     @classmethod
-    def claim(cls, folder: Path, role: Role) -> "Lease | Holder | None":
+    def claim(cls, folder: Path, role: Role) -> Lease | Holder | None:
         """The lease if it was to be had, else who has it, if that is known."""
         if last := newest_in(folder):
             holder, heartbeat = _read(folder, last)

@@ -17,7 +17,7 @@ def _birth(pid: int) -> int | None:
     """Clock ticks since boot, which no step of the clock moves. None if it is gone or a zombie."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return None
     return None if fields[0] == b"Z" else int(fields[19])
 
@@ -29,11 +29,11 @@ class Process(Struct, frozen=True):
     birth: int
 
     @classmethod
-    def of(cls, pid: int) -> "Process":
+    def of(cls, pid: int) -> Process:
         return cls(os.uname().nodename, pid, _machine(), _birth(pid) or -1)
 
     @classmethod
-    def this(cls) -> "Process":
+    def this(cls) -> Process:
         return cls.of(os.getpid())
 
     def is_near(self) -> bool:

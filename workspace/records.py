@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     def checkpoint(self) -> bool:
         return self.grace > 0
 
-    def banded(self) -> "Shape":
+    def banded(self) -> Shape:
         """With `memory` in one of eight bands to a doubling: the lower end decides what fits, and the upper is kept."""
         step = 2 ** (self.memory.bit_length() - 4)
         lower = self.memory // step * step

@@ -1,6 +1,6 @@
 """Every request that an owner answers, and its reply. They read the same whichever way they travel."""
 
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
@@ -10,10 +10,8 @@ from gapfit.workspace.lease import Holder
 from gapfit.workspace.records import Attempt, Gap, Pilot, PilotState, Rank, Reach
 from gapfit.workspace.report import Report
 
-R = TypeVar("R")
 
-
-class Request(Struct, Generic[R], tag=True):
+class Request[R](Struct, tag=True):
     reply: ClassVar[Any] = None
     changes: ClassVar[bool] = True
 

@@ -66,7 +66,7 @@ def parse_showbf(output: str) -> list[list[Window]]:
     try:
         for name, window in rows:
             partitions[name].append(window._replace(seconds=math.inf) if window.seconds >= ENDLESS else window)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise BatchError(f"showbf's answer has an unknown form: {' '.join(output[:300].split())}") from None
     # A job does not span partitions, so their sum is of use only when they are not given.
     return [windows for name, windows in partitions.items() if name != _EVERYWHERE or len(partitions) == 1]

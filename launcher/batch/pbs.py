@@ -102,7 +102,7 @@ class Pbs(BatchSystem):
             return None
         try:
             (job,) = listing("Jobs", "qstat", "-f", os.environ["PBS_JOBID"]).values()
-        except (BatchError, ValueError):  # some sites keep compute nodes from the server
+        except BatchError, ValueError:  # some sites keep compute nodes from the server
             ranks = Counter(Path(os.environ["PBS_NODEFILE"]).read_text().split())
             # NCPUS is a chunk's `ompthreads` if it has them, else all its cores. A product could be far too high.
             threads = int(os.environ.get("NCPUS", 1))

@@ -45,17 +45,17 @@ class Share(NamedTuple):
             if f"{kind}:".startswith(f"{wanted}:") or (count < 0 and wanted.startswith(f"{kind}:"))
         )
 
-    def times(self, part: "Share") -> int:
+    def times(self, part: Share) -> int:
         """How often `part` fits."""
         times = min(self.cores // part.cores, self.megabytes // part.megabytes if part.megabytes else math.inf)
         for kind, count in part.gres:
             times = min(times, self._count(kind) // count)
         return max(int(times), 0)
 
-    def holds(self, part: "Share") -> bool:
+    def holds(self, part: Share) -> bool:
         return self.times(part) > 0
 
-    def less(self, part: "Share", times: int = 1) -> "Share":
+    def less(self, part: Share, times: int = 1) -> Share:
         gres = self.gres + tuple((kind, -count * times) for kind, count in part.gres)
         return Share(self.cores - part.cores * times, self.megabytes - part.megabytes * times, gres)
 

@@ -39,7 +39,7 @@ def is_built_in(system: str) -> bool:
     return system == "local" or system in _BUILT_IN
 
 
-def _load_plug_in(system: str) -> "type[BatchSystem]":
+def _load_plug_in(system: str) -> type[BatchSystem]:
     import inspect
     from importlib.metadata import entry_points
 
@@ -62,7 +62,7 @@ def _load_plug_in(system: str) -> "type[BatchSystem]":
     raise FieldError("system", f"the back end {system!r} ({points[0].value}) {fault}: mend or reinstall {package}")
 
 
-def _load(system: str) -> "type[BatchSystem]":
+def _load(system: str) -> type[BatchSystem]:
     if system not in _BUILT_IN:
         return _load_plug_in(system)
     return cast("type[BatchSystem]", getattr(import_module(f"gapfit.launcher.batch.{system}"), _BUILT_IN[system].name))
@@ -73,7 +73,7 @@ def plug_in_folders(system: str) -> list[str]:
     return [] if is_built_in(system) else [os.path.dirname(sys.modules[_load(system).__module__].__file__ or "")]
 
 
-def open_batch(settings: "Settings", *, tied: bool = False) -> "BatchSystem":
+def open_batch(settings: Settings, *, tied: bool = False) -> BatchSystem:
     """With `tied`, pilots on this host end when this process does."""
     if settings.system == "local":
         from gapfit.launcher.batch.local import Local
@@ -90,7 +90,7 @@ def open_batch(settings: "Settings", *, tied: bool = False) -> "BatchSystem":
     return batch
 
 
-def allocation() -> "Allocation | None":
+def allocation() -> Allocation | None:
     """The batch job that this process runs inside."""
     found = (_load(system).allocation() for system, known in _BUILT_IN.items() if known.variable in os.environ)
     return next(filter(None, found), None)

@@ -66,7 +66,7 @@ class Node:
     tag: str
     attributes: dict[str, str]
     line: int
-    children: list["Node"] = field(default_factory=list)
+    children: list[Node] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
 
     def refusal(self, message: object, code: Code = "invalid") -> Refusal:
@@ -93,7 +93,7 @@ class Node:
                 raise self.refusal(f'`{name}` is missing: add {name}="..."')
         return values
 
-    def all(self, tag: str) -> list["Node"]:
+    def all(self, tag: str) -> list[Node]:
         return [child for child in self.children if child.tag == tag]
 
 

@@ -51,7 +51,7 @@ class Record:
     def state(self) -> str:
         return "ended" if self.group.result else "running" if self.group.started else "starting"
 
-    def as_started(self) -> "Record":
+    def as_started(self) -> Record:
         return replace(self, group=replace(self.group, result=None))
 
     def values(self) -> Values:

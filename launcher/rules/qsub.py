@@ -33,7 +33,7 @@ class Job:
     def from_msub(self) -> bool:
         return {"sid", "sjid", "srmjid"} <= self.extensions
 
-    def override(self, other: "Job") -> None:
+    def override(self, other: Job) -> None:
         self.options |= other.options
         self.unclear |= other.unclear
         self.extensions |= other.extensions

@@ -71,7 +71,7 @@ def _job(row: dict[str, str], name: str) -> LoggedJob:
             try:
                 if (value := _READERS[column](row[column])) is not None:
                     return value
-            except (ValueError, OverflowError):
+            except ValueError, OverflowError:
                 cure = "unset SLURM_TIME_FORMAT, and " * (_READERS[column] is _moment)
                 cure += f"save the output of `{COMMAND}` as it is"
                 raise InputError(f"cannot read {row[column][:40]!r} in the column {column}: {cure}") from None

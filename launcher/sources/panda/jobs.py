@@ -48,7 +48,7 @@ class Job:
         """0 if it is not known."""
         try:
             return int(float(self.text(name) or 0))
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             raise InputError(f"its {name} is not a number") from None
 
     def column(self, name: str) -> list[str]:

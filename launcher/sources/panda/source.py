@@ -80,7 +80,7 @@ class Panda(Source):
         for fields in (data.get("jobs") if isinstance(data, dict) else None) or ():
             try:
                 job = Job(fields)
-            except (LookupError, TypeError, ValueError):
+            except LookupError, TypeError, ValueError:
                 continue  # with no id there is no way to answer for it, and the server's time-out takes it back
             offers.append(make_offer(job, self.settings, self._places))
         return offers
