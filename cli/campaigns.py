@@ -23,6 +23,8 @@ from gapfit.payload.states import UNFINISHED, State, any_in
 from gapfit.payload.units import format_duration
 from gapfit.workspace.requests import Count, Selection, Status, Submit, Submitted, Why
 from gapfit.workspace.submit import submission
+lazy from gapfit.cli.service import log_to_stderr
+lazy from gapfit.launcher.daemon import check_settings
 
 File = Annotated[str, Argument(help="Payloads: .txt, .jsonl or .toml; - is standard input.")]
 Name = Annotated[str | None, Option("--name", metavar="NAME", help="The campaign's name; by default the file's path.")]
@@ -115,9 +117,6 @@ def run(
     request = _read(file, name, each, keep_going, inputs, env, wrapper, cwd, setup=setup, **fields)
     place = choose_place(settings, slots, workers)
     if place is None:
-        from gapfit.cli.service import log_to_stderr
-        from gapfit.launcher.daemon import check_settings
-
         log_to_stderr(quiet=settings.system == "local", stamped=False)
         check_settings(settings)
     with Session(folder, settings) as session:

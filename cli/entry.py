@@ -4,14 +4,13 @@ import gc
 import os
 import sys
 
+lazy from gapfit.cli.gate import run_filter
+lazy from gapfit.cli.main import main as run_command
+
 
 def main() -> None:
     words = sys.argv[1:]
     if words[:1] == ["filter"] and words[1:] not in (["--help"], ["torque", "--help"], ["moab", "--help"]):
-        from gapfit.cli.gate import run_filter
-
         gc.disable()  # a short life, which collecting and tidying up would only lengthen
         os._exit(run_filter(words[1:]))
-    from gapfit.cli import main
-
-    main.main()
+    run_command()

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from gapfit.payload.errors import GapfitError, InputError
+lazy from gapfit.launcher.rules.reader import load_rules
 
 MAX_MIB = 16
 _USAGE = "usage: gapfit filter torque|moab --rules FILE [-- ARGS]"
@@ -41,8 +42,6 @@ def _parse(words: list[str]) -> tuple[str, str, list[str]]:
 
 
 def _filtered(system: str, rules: str, arguments: list[str]) -> bytes:
-    from gapfit.launcher.rules.reader import load_rules
-
     # First, so that qsub is never left writing to a closed pipe.
     if len(job := sys.stdin.buffer.read(MAX_MIB * 2**20 + 1)) > MAX_MIB * 2**20:
         raise GapfitError(f"it is over {MAX_MIB} MiB: please keep its data in a file of its own")

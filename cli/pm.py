@@ -1,18 +1,18 @@
 """pm serve and pm send."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import Annotated, get_args
+lazy from xml.etree.ElementTree import Element
 
 from typer import Argument, Option
+lazy from defusedxml.ElementTree import fromstring
 
 from gapfit.cli import options as o
 from gapfit.cli.output import emit, plain, tell
 from gapfit.launcher.settings import load_settings
 from gapfit.payload.errors import GapfitError, InputError
 from gapfit.payload.text import STDIN, at
-
-if TYPE_CHECKING:
-    from xml.etree.ElementTree import Element
+lazy from gapfit.launcher.pm import messages, service, sockets
 
 Socket = Annotated[
     str | None,
@@ -33,8 +33,6 @@ def serve(
     as_json: o.Json = False,
 ) -> None:
     """Start process groups on request, across this allocation or here, until interrupted."""
-    from gapfit.launcher.pm import service, sockets
-
     path = path or sockets.default_path(folder)
     service.serve(load_settings(config), folder, path, events, directory, lambda text: tell(plain(text)))
 
@@ -51,10 +49,6 @@ def send(
     as_json: o.Json = False,
 ) -> None:
     """Send one request to the service, and print its reply."""
-    from defusedxml.ElementTree import fromstring
-
-    from gapfit.launcher.pm import messages, sockets
-
     try:
         with open(sys.stdin.fileno() if file == STDIN else file, "rb") as source:
             request = source.read(messages.LARGEST + 1)

@@ -5,6 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
 from gapfit.cli.output import counted, plain, tell
 from gapfit.payload.states import UNFINISHED, State
 
@@ -28,9 +31,6 @@ def _lines() -> Show:
 
 @contextlib.contextmanager
 def _bar() -> Iterator[Show]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         line = bar.add_task("")

@@ -15,6 +15,7 @@ from gapfit.payload.errors import InputError
 from gapfit.payload.text import read_lines
 from gapfit.workspace.report import Report
 from gapfit.workspace.requests import Account
+lazy from gapfit.launcher.report.page import render
 
 Html = Annotated[str | None, Option("--html", metavar="FILE", help="Also write a page with the machine's timeline.")]
 
@@ -53,8 +54,6 @@ def _text(found: Report, name: str) -> str:
 
 def present(found: Report, name: str, html: str | None, as_json: bool) -> None:
     if html:
-        from gapfit.launcher.report.page import render
-
         Path(html).write_text(render(found, name), encoding="utf-8", errors="replace")
     emit(found) if as_json else print(_text(found, name))
     if html:

@@ -3,6 +3,7 @@
 import sys
 import time
 from typing import Annotated
+lazy import logging
 
 from typer import Exit, Option
 
@@ -18,6 +19,10 @@ from gapfit.payload.states import State
 from gapfit.payload.units import plural
 from gapfit.workspace.lease import Holder
 from gapfit.workspace.requests import Count, Halt, Selection, Status, Why
+lazy from gapfit.launcher import daemon
+lazy from gapfit.launcher.doctor import examine
+lazy from gapfit.launcher.rules.ceilings import hold
+lazy from gapfit.launcher.starter import write_settings
 
 
 class _Stderr:
@@ -28,8 +33,6 @@ class _Stderr:
 
 
 def log_to_stderr(*, quiet: bool, stamped: bool) -> None:
-    import logging
-
     layout = "%(asctime)s %(message)s" if stamped else "%(message)s"
     logging.basicConfig(stream=_Stderr(), level=logging.WARNING if quiet else logging.INFO, format=layout)
 
@@ -42,8 +45,6 @@ def init(
     as_json: o.Json = False,
 ) -> None:
     """Write commented settings for the batch system that is here."""
-    from gapfit.launcher.starter import write_settings
-
     path = config or DEFAULT_FILE
     system = write_settings(path, queue=queue, overwrite=force)
     text = f"Wrote {path} for {system}. Read it, then check it with `gapfit doctor`."
@@ -58,8 +59,6 @@ def doctor(
     as_json: o.Json = False,
 ) -> None:
     """Check the settings, the workspace, MPI and the scheduler, and run one payload in a real pilot."""
-    from gapfit.launcher.doctor import examine
-
     findings = []
     for finding in examine(Session(folder), load_settings(config), duration(wait) if pilot else None):
         findings.append(finding)
@@ -72,8 +71,6 @@ def doctor(
 
 def gaps(folder: o.Dir = o.DEFAULT_DIR, config: o.Config = None, as_json: o.Json = False) -> None:
     """The free gaps now: how many nodes are free for how long."""
-    from gapfit.launcher.rules.ceilings import hold
-
     if (settings := load_settings(config)).path is None:
         settings = Settings(system=systems.scheduler() or "local")
     with located(settings.path):
@@ -95,8 +92,6 @@ def start(
     as_json: o.Json = False,
 ) -> None:
     """Start the launcher. If one is alive, say where and exit 0."""
-    from gapfit.launcher import daemon
-
     settings = load_settings(config)
     log_to_stderr(quiet=False, stamped=True)
     with Session(folder, settings) as session:
@@ -126,8 +121,6 @@ def stop(
     as_json: o.Json = False,
 ) -> None:
     """Stop the launcher. Its pilots go on with the work that they hold."""
-    from gapfit.launcher import daemon
-
     with Session(folder) as session:
         holder = daemon.stop(session, Halt(cancel=cancel), wait=True)
         owed = session.call(Status()).unreported
@@ -143,8 +136,6 @@ def drain(
     as_json: o.Json = False,
 ) -> None:
     """Start nothing more, let running payloads finish, then stop the launcher."""
-    from gapfit.launcher import daemon
-
     with Session(folder) as session:
         holder = daemon.stop(session, Halt(drain=True), wait=wait)
     text = f"The launcher ({holder.process}) ends with its running payloads." if holder else "No launcher was running."

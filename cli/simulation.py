@@ -12,6 +12,11 @@ from gapfit.cli.output import tell
 from gapfit.cli.reports import Html, check_outputs, present
 from gapfit.launcher.settings import Settings, load_settings
 from gapfit.payload.errors import InputError, suggest
+lazy from gapfit.launcher.simulator.engine import replay
+lazy from gapfit.launcher.simulator.figures import Trial, compare
+lazy from gapfit.launcher.simulator.logs import read_log
+lazy from gapfit.launcher.simulator.mixes import MIXES
+lazy from gapfit.launcher.simulator.schedule import write_schedule
 
 POLICIES = ("gapfit", "no-yield", "none")
 
@@ -31,12 +36,6 @@ def simulate(
     as_json: o.Json = False,
 ) -> None:
     """Replay a scheduler's log: what gapfit would harvest on that machine, and at what cost to others."""
-    from gapfit.launcher.simulator.engine import replay
-    from gapfit.launcher.simulator.figures import Trial, compare
-    from gapfit.launcher.simulator.logs import read_log
-    from gapfit.launcher.simulator.mixes import MIXES
-    from gapfit.launcher.simulator.schedule import write_schedule
-
     for kind, word, known in (("mix", mix, list(MIXES)), ("policy", policy, list(POLICIES))):
         if word not in known:
             raise InputError(f"there is no {kind} {word!r}: {suggest(word, known)}")

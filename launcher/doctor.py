@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
+lazy import psutil
 
 from gapfit.launcher.batch.systems import open_batch
 from gapfit.launcher.place import Place, refuse_login_node
@@ -42,8 +43,6 @@ def _settings(settings: Settings) -> Iterator[Finding]:
 
 
 def _workspace(session: Session, settings: Settings) -> Iterator[Finding]:
-    import psutil
-
     session.create()
     spent = session.call(Status()).node_hours_spent  # takes a lease, which needs link() and rename()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if session.root.is_relative_to(mount.mountpoint)]

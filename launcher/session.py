@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -23,10 +22,9 @@ from gapfit.workspace.lease import Role
 from gapfit.workspace.owner import Owner
 from gapfit.workspace.queries import count_unreported
 from gapfit.workspace.requests import Account, LongestGrace, Status, Why
-
-if TYPE_CHECKING:
-    from gapfit.launcher.fleet import Fleet
-    from gapfit.launcher.sources.link import Link
+lazy from gapfit.launcher.batch.systems import open_batch
+lazy from gapfit.launcher.fleet import Fleet
+lazy from gapfit.launcher.sources.link import Link
 
 
 class Session(Workspace):
@@ -62,14 +60,9 @@ class Session(Workspace):
         owner.handlers[Why] = partial(why, owner, pilots)
         owner.handlers[Account] = lambda _: account(owner.store, owner.holder)
         if role >= Role.BATCH_RUN:
-            from gapfit.launcher.batch.systems import open_batch
-            from gapfit.launcher.fleet import Fleet
-
             self._fleet = Fleet(owner, pilots, settings, open_batch(settings, tied=role == Role.BATCH_RUN))
             owner.services.insert(0, self._fleet)
             if role == Role.LAUNCHER and staging and settings.source.kind != LOCAL:
-                from gapfit.launcher.sources.link import Link
-
                 self.link = Link(owner, self._fleet, staging, settings)
                 owner.services.insert(1, self.link)  # before the feeder, which must know whether more is coming
 

@@ -1,6 +1,7 @@
 """Errors that the command line shows as one message."""
 
 from collections.abc import Iterable
+lazy import difflib
 
 
 class GapfitError(Exception):
@@ -21,8 +22,6 @@ class FieldError(InputError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The cure for a misspelt word."""
-    import difflib
-
     choices = list(known)
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
     return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(choices)}"

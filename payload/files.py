@@ -3,6 +3,8 @@
 import os
 import re
 from typing import Any
+lazy import glob
+lazy from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
@@ -43,8 +45,6 @@ def matches(folder: str, name: str) -> list[str]:
 
     `**/` is any depth of folders, and follows no link, which could lead anywhere.
     """
-    import glob
-
     above, deep, rest = f"/{name}".partition("/**/")
     if not deep:
         return sorted(glob.glob(name, root_dir=folder) or glob.glob(glob.escape(name), root_dir=folder))
@@ -88,16 +88,12 @@ def is_folder(url: str) -> bool:
 
 def below(folder: str, name: str) -> str:
     """The URL of `name`, a relative path as a file system has it, in a folder."""
-    from urllib.parse import quote
-
     head, query = _split(folder)
     return f"{head.removesuffix('/')}/{quote(os.fsencode(name)) if _is_web(folder) else name}{query}"
 
 
 def parent_and_name(url: str) -> tuple[str, str]:
     """The reverse of `below`."""
-    from urllib.parse import unquote
-
     head, query = _split(url)
     folder, _, name = head.removesuffix("/").rpartition("/")
     return f"{folder}/{query}", unquote(name, errors="surrogateescape") if _is_web(url) else name
@@ -118,8 +114,6 @@ def target_of(output: Output) -> str | None:
 def canonical(url: str) -> str:
     if url.startswith("/"):
         return url
-    from urllib.parse import unquote
-
     head, query = _split(url)
     scheme, _, rest = head.removeprefix(GFAL).partition("://")
     host, _, path = rest.partition("/")
@@ -148,8 +142,6 @@ def checksum(text: str) -> str:
 
 
 def _path_of(url: str) -> str:
-    from urllib.parse import unquote
-
     path = unquote(url[len("file://") :].removeprefix("localhost"))
     if not path.startswith("/") or "\0" in path:
         raise InputError(f"{url} names no path on this host: write file:///PATH, or the path alone")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from gapfit.payload.errors import FieldError, InputError
 from gapfit.payload.fields import Checker, check_fields
@@ -10,9 +9,7 @@ from gapfit.payload.files import masked, target_of
 from gapfit.payload.formats import Entry, Fields, read_entries
 from gapfit.payload.model import Payload
 from gapfit.payload.text import STDIN, at
-
-if TYPE_CHECKING:
-    from gapfit.payload.each import Table
+lazy from gapfit.payload import each
 
 
 class _Reader:
@@ -23,7 +20,7 @@ class _Reader:
         self._targets: dict[str, int] = {}
         self._row = ""  # which row of the table is being put in, for messages
 
-    def payloads(self, entry: Entry, table: Table | None) -> Iterator[Payload]:
+    def payloads(self, entry: Entry, table: each.Table | None) -> Iterator[Payload]:
         try:
             copies = self._copies(entry.fields, table) if table or "each" in entry.fields else [entry.fields]
             for fields in copies:
@@ -34,9 +31,7 @@ class _Reader:
             line = entry.line_of(error.field) if entry.line_of else entry.line
             raise at(self._path, line, f"{error}{self._row}") from None
 
-    def _copies(self, fields: Fields, table: Table | None) -> Iterator[Fields]:
-        from gapfit.payload import each
-
+    def _copies(self, fields: Fields, table: each.Table | None) -> Iterator[Fields]:
         self._row = ""
         own, combinations = each.combinations(fields.get("each", {}))
         template = {name: value for name, value in fields.items() if name != "each"}
@@ -67,10 +62,8 @@ def read_payloads(path: str, flags: Fields | None = None, table_path: str | None
     check_fields(flags, Checker(os.getcwd()).checks)
     entries, table = read_entries(path, flags), None
     if table_path is not None:
-        from gapfit.payload.each import Table, placeholders
-
         listed = list(entries)
-        entries, table = iter(listed), Table(table_path, placeholders([entry.fields for entry in listed]))
+        entries, table = iter(listed), each.Table(table_path, each.placeholders([entry.fields for entry in listed]))
     reader, empty = _Reader(path), True
     for entry in entries:
         for payload in reader.payloads(entry, table):

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from typing import Any
+lazy import tomllib
 
 from gapfit.payload.errors import InputError
 
@@ -31,8 +32,6 @@ class Toml:
     """A TOML file that can say on which line a key stands, which tomllib cannot."""
 
     def __init__(self, path: str) -> None:
-        import tomllib
-
         self.path = path
         self._lines = list(read_lines(path))
         try:

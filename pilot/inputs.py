@@ -8,6 +8,7 @@ import contextlib
 import os
 import stat
 import time
+lazy import subprocess
 
 from gapfit.payload.files import matches
 from gapfit.payload.model import Payload
@@ -31,8 +32,6 @@ def are_light(payload: Payload) -> bool:
 
 def _cp(source: str, target: str) -> None:
     """It knows reflinks, holes and special files."""
-    import subprocess
-
     argv = ["cp", "-RLT", "--reflink=auto", "--", source, target]
     if (done := subprocess.run(argv, env={b"PATH": OWN_PATH}, capture_output=True, check=False)).returncode:
         raise OSError(0, os.fsdecode(done.stderr).rpartition(": ")[2].strip() or "`cp` was killed")

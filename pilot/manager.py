@@ -21,6 +21,8 @@ from gapfit.pilot.node import Berth, Node
 from gapfit.pilot.records import Assignment, Finished, Report, Returned
 from gapfit.pilot.setup_runs import Setups
 from gapfit.pilot.trees import Tree
+lazy from gapfit.pilot.crew import Crew
+lazy from gapfit.pilot.site_crew import SiteCrew
 
 PATIENCE = 0.8  # how long a payload may wait here for a slot before it goes back to rank 0
 # A scheduler that ends a job signals all its processes, in no set order. If a payload's death could be that, its
@@ -37,12 +39,8 @@ _ORPHANED = Outcome.CUT, "cut short: its pilot no longer heard from the launcher
 def _kind(given: Assignment, payload: Payload) -> type[Attempt]:
     """What only groups need is not loaded before one comes."""
     if payload.launcher:
-        from gapfit.pilot.site_crew import SiteCrew
-
         return SiteCrew
     if given.share or payload.parts or payload.coprocesses or payload.stdin or payload.streams != Streams.MERGED:
-        from gapfit.pilot.crew import Crew
-
         return Crew
     return Attempt
 

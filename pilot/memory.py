@@ -5,6 +5,8 @@ import signal
 import time
 from collections.abc import Collection
 
+lazy import psutil
+
 from gapfit.payload.states import Outcome
 from gapfit.pilot import cgroup
 from gapfit.pilot.attempt import Attempt, describe_exit
@@ -17,8 +19,6 @@ _SHARE, _SHARE_WITH_LIMITS = 0.01, 0.05  # of a core, that looking may take
 
 def _size(pids: list[int], *, exact: bool) -> int:
     """The exact size counts a shared page once, and takes far longer to find."""
-    import psutil
-
     total = 0
     for pid in pids:
         with contextlib.suppress(psutil.Error):

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+lazy import shutil
 
 from gapfit.payload.files import LOGS
 from gapfit.pilot import setups
@@ -35,8 +36,6 @@ class Run:
         try:
             self.exports = setups.read_exports(self._folder)
         except OSError:
-            import shutil
-
             self.failed = True
             for attempt in waiting:
                 for log in LOGS:

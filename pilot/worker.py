@@ -18,6 +18,7 @@ from gapfit.pilot.grant import Grant, cut_slots
 from gapfit.pilot.mail import Mail
 from gapfit.pilot.records import Hello, Seat, deadline_before
 from gapfit.pilot.shared_memory import free_mapped
+lazy from gapfit.pilot.leader import Leader
 
 FASTEST_POLL, SLOWEST_POLL = 0.001, 0.05
 DIRECT_POLL = 0.004  # the slowest when a caller waits
@@ -70,8 +71,6 @@ def work(folder: str, grant: Grant, cpus: list[int], guardian: Channel, guardian
     guardian.send(msgspec.msgpack.encode([seat]))
     leader = None
     if rank == 0:
-        from gapfit.pilot.leader import Leader
-
         leader = Leader(folder, _hello(hosts, seats, grant), grant)
     elif grant.direct:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # srun copies the orders to every rank, and would wait for each

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -13,9 +12,7 @@ from gapfit.payload.units import format_duration, plural
 from gapfit.stagers import CredentialError
 from gapfit.stagers.credentials_settings import S3, CredentialSettings, Host, Token, read_settings
 from gapfit.stagers.secrets import read_keys, read_token
-
-if TYPE_CHECKING:
-    from gapfit.stagers.renewal import CrlKeeper, ProxyKeeper
+lazy from gapfit.stagers.renewal import CrlKeeper, ProxyKeeper, check_proxy
 
 __all__ = ["Credential", "CredentialSettings", "Credentials", "read_settings"]
 
@@ -68,8 +65,6 @@ class Credentials:
         url = url.removeprefix(GFAL)
         token, proxy, trust = None, None, self.settings.trust
         if (ours := self.settings.proxy) and _matches(url, ours.hosts):
-            from gapfit.stagers.renewal import check_proxy
-
             check_proxy(ours, 0)  # to a client, a server's refusal looks like a network fault
             proxy, trust = ours.file, ours.trust
         for entry in self.settings.token:
@@ -99,15 +94,11 @@ class Credentials:
 
     @cached_property
     def _proxy(self) -> ProxyKeeper:
-        from gapfit.stagers.renewal import ProxyKeeper
-
         assert self.settings.proxy
         return ProxyKeeper(self.settings, self.settings.proxy)
 
     @cached_property
     def _crls(self) -> CrlKeeper:
-        from gapfit.stagers.renewal import CrlKeeper
-
         assert self.settings.crls
         return CrlKeeper(self.settings, self.settings.crls)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+lazy import tenacity  # not before a fault: loading it and setting it up weigh on small files
+
 from gapfit.payload.files import Input, is_folder, scheme_of
 from gapfit.stagers import FullError, PassingError, StagingError
 from gapfit.stagers.base import Entry, Reading, Stager, Stagers
@@ -48,8 +50,6 @@ def _while_advancing[T](call: Callable[[], T], meter: Meter) -> T:
     except PassingError as error:
         if not advanced(error):
             raise
-    import tenacity  # not before a fault: loading it and setting it up weigh on small files
-
     return tenacity.Retrying(retry=tenacity.retry_if_exception(advanced))(call)
 
 

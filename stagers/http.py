@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import urllib3
 from requests import Response
+lazy from defusedxml import ElementTree
 
 from gapfit.payload import files
 from gapfit.payload.errors import InputError
@@ -207,8 +208,6 @@ def _path(url: str) -> str:
 
 def _members(response: Response) -> list[tuple[str, bool]]:
     """The paths in an answer to PROPFIND, each with whether it is a folder."""
-    from defusedxml import ElementTree
-
     try:
         root = ElementTree.fromstring(b"".join(_chunks("", response)))
     except (ElementTree.ParseError, ValueError) as error:

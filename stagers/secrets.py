@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import time
+lazy import configparser
 
 from gapfit.payload.files import masked
 from gapfit.payload.units import format_duration
@@ -44,8 +45,6 @@ def read_token(path: str) -> str:
 
 def read_keys(path: str, profile: str) -> tuple[str, str, str | None]:
     """The access key, secret key and session token, from a file in the format of ~/.aws/credentials."""
-    import configparser
-
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes="#")
     try:
         parser.read_string("\n".join(map(str.strip, read_secret(path, "S3 key file").splitlines())))

@@ -4,13 +4,15 @@ import os
 import shutil
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
+lazy import inspect
+lazy from importlib.metadata import entry_points
 
 from gapfit.payload.errors import FieldError, InputError
-
-if TYPE_CHECKING:
-    from gapfit.launcher.batch.base import Allocation, BatchSystem
-    from gapfit.launcher.settings import Settings
+lazy from gapfit.launcher.batch.base import Allocation, BatchSystem
+lazy from gapfit.launcher.batch.local import Local
+lazy from gapfit.launcher.pilots.launch import job_script
+lazy from gapfit.launcher.settings import Settings
 
 ENTRY_POINTS = "gapfit.batch"
 
@@ -30,8 +32,6 @@ _BUILT_IN = {
 
 
 def names() -> list[str]:
-    from importlib.metadata import entry_points
-
     return ["local", *_BUILT_IN, *entry_points(group=ENTRY_POINTS).names]
 
 
@@ -40,11 +40,6 @@ def is_built_in(system: str) -> bool:
 
 
 def _load_plug_in(system: str) -> type[BatchSystem]:
-    import inspect
-    from importlib.metadata import entry_points
-
-    from gapfit.launcher.batch.base import BatchSystem
-
     if not (points := list(entry_points(group=ENTRY_POINTS, name=system))):
         raise FieldError("system", f"no installed package has the back end {system!r}: install it")
     try:
@@ -76,13 +71,9 @@ def plug_in_folders(system: str) -> list[str]:
 def open_batch(settings: Settings, *, tied: bool = False) -> BatchSystem:
     """With `tied`, pilots on this host end when this process does."""
     if settings.system == "local":
-        from gapfit.launcher.batch.local import Local
-
         return Local(settings, tied=tied)
     batch = _load(settings.system)(settings)
     if settings.template:  # so that a bad one is refused before anything is changed
-        from gapfit.launcher.pilots.launch import job_script
-
         try:
             job_script(settings.system, settings, "/pilot", 1, seconds=settings.max_time)
         except InputError as error:  # and no BatchError, which would pass for a scheduler that is down

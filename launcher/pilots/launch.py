@@ -7,10 +7,14 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+lazy import psutil
+
 from gapfit.launcher.settings import Settings
 from gapfit.payload.environment import outside_job, outside_mpi
 from gapfit.payload.errors import GapfitError
 from gapfit.workspace.process import Process
+lazy from gapfit.launcher.batch import templates
+lazy from gapfit.pilot.setups import setup_script
 
 LOG, EXITED = "log", "exited"
 _MODULE = "gapfit.pilot"
@@ -28,8 +32,6 @@ def bundled_mpiexec() -> str:
 
 
 def _setup(settings: Settings) -> str:
-    from gapfit.pilot.setups import setup_script
-
     library = f"export MPI4PY_LIBMPI={shlex.quote(settings.mpi_library)}\n" if settings.mpi_library else ""
     return (setup_script(settings.setup) if settings.setup else "") + library
 
@@ -45,8 +47,6 @@ def quote(*words: str) -> str:
 
 def job_script(system: str, settings: Settings, folder: str, nodes: int, **values: object) -> str:
     """`values` are `cores`, `seconds` and the template's own variables, passed through `quote`. See base.sh.j2."""
-    from gapfit.launcher.batch import templates
-
     common = {
         "nodes": nodes,
         "cores": 1,
@@ -98,8 +98,6 @@ def start_across(
 
 def survivors(folder: str) -> list[Process]:
     """This pilot's workers and guardians on this host. Its payloads are gone when they are."""
-    import psutil
-
     found = ((process.pid, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
     return [Process.of(pid) for pid, words in found if folder in words and any(_MODULE in word for word in words)]
 

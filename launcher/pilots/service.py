@@ -3,7 +3,6 @@
 import math
 import os
 import time
-from typing import TYPE_CHECKING
 
 from gapfit.launcher.pilots import grant, launch, results
 from gapfit.launcher.pilots.feeder import Feeder, has_work
@@ -21,9 +20,7 @@ from gapfit.workspace.records import Pilot, PilotState
 from gapfit.workspace.requests import Halt, Lend, Recollect
 from gapfit.workspace.selection import find_campaign
 from gapfit.workspace.submit import RESERVATION
-
-if TYPE_CHECKING:
-    from gapfit.launcher.pilots.staging import Staging
+lazy from gapfit.launcher.pilots.staging import Staging
 
 SILENCE = 6 * records.HEARTBEAT  # after which a pilot that cannot be looked at in any other way is taken for dead
 STOP_MARGIN = 5.0  # for a pilot to obey Stop and end, beyond the grace of its checkpoints
@@ -44,9 +41,7 @@ class Pilots(Service):
         self._feeder = Feeder(store, self._post)
         self.staging: Staging | None = None
         if self._lasting:
-            from gapfit.launcher.pilots import staging
-
-            self.staging = staging.Staging(owner, self._post, settings)
+            self.staging = Staging(owner, self._post, settings)
         self._survivors: dict[int, list[Process]] = {}
         self._seen = -1  # the store's change count at the last decision
         self._next_round = 0.0

@@ -6,6 +6,7 @@ import tempfile
 import time
 import uuid
 from typing import Any
+lazy import json  # takes the NaN that Python programs write
 
 import msgspec
 from msgspec import Struct
@@ -68,8 +69,6 @@ def _job_report(sandbox: str | None) -> tuple[str | None, _JobReport]:
     text, report, path = None, _JobReport(), f"{sandbox}/{JOB_REPORT}"
     with contextlib.suppress(OSError, RecursionError, ValueError, msgspec.MsgspecError):
         if sandbox and os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path) <= LARGEST_METADATA:
-            import json  # takes the NaN that Python programs write
-
             with open(path, encoding="utf-8-sig") as file:
                 parsed = json.loads(content := file.read())
             text = content
