@@ -23,7 +23,8 @@ def main() -> None:
     from gapfit.payload.errors import GapfitError
     from gapfit.pilot.channel import Channel
     from gapfit.pilot.grant import Grant, parse_cores
-    from gapfit.pilot.trees import adopt_orphans, kill_all_below
+    from gapfit.pilot.libc import adopt_orphans
+    from gapfit.pilot.trees import kill_all_below
 
     status = 1
     try:

@@ -11,11 +11,12 @@ from gapfit.payload.model import ALL_RANKS, Streams
 from gapfit.payload.states import Outcome
 from gapfit.pilot import sandbox
 from gapfit.pilot.attempt import WHOLE, Attempt
+from gapfit.pilot.libc import Action
 from gapfit.pilot.node import Berth
 from gapfit.pilot.plumbing import Plumbing
 from gapfit.pilot.pmi import DESERTED, Pairs, Pmi
 from gapfit.pilot.records import End, Feed, Fence, Finished, Launched, Missing, Roll, Share
-from gapfit.pilot.spawn import Action, Step, check, check_input
+from gapfit.pilot.spawn import Step, check, check_input
 
 _DESCRIPTORS = 4  # for each rank, at most
 _BATCH = 32  # ranks whose own ends of their pipes and sockets are open here at once

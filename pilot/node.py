@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from gapfit.pilot.devices import Device, visibility
 from gapfit.pilot.endings import Endings
+from gapfit.pilot.libc import Action
 from gapfit.pilot.records import Assignment, Finished, Note, Returned, Seat, Started
-from gapfit.pilot.spawn import Action, Step, fork, spawn
+from gapfit.pilot.spawn import Step, fork, spawn
 from gapfit.pilot.switchboard import Switchboard
 from gapfit.pilot.trees import Forest, Tree
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 
 from gapfit.payload.model import Payload, Streams
 from gapfit.pilot import sandbox
+from gapfit.pilot.libc import Action
 from gapfit.pilot.node import Node
 from gapfit.pilot.records import Assignment, Fed, Output
-from gapfit.pilot.spawn import Action, log_files
+from gapfit.pilot.spawn import log_files
 
 _LONGEST_LINE = 1 << 16  # a longer one is broken, so that it can be labelled
 _PIPE_SIZE = 1 << 20  # the most that one can be made to hold

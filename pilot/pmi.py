@@ -6,8 +6,8 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 
+from gapfit.pilot.libc import Action, Env
 from gapfit.pilot.shared_memory import free_world
-from gapfit.pilot.spawn import Action, Env
 from gapfit.pilot.switchboard import Switchboard
 
 Pairs = dict[str, str]

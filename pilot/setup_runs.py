@@ -7,8 +7,9 @@ lazy import shutil
 from gapfit.payload.files import LOGS
 from gapfit.pilot import setups
 from gapfit.pilot.attempt import Attempt, describe_exit
+from gapfit.pilot.libc import Env
 from gapfit.pilot.node import Berth, Node
-from gapfit.pilot.spawn import Env, Step, log_files, make_folder
+from gapfit.pilot.spawn import Step, log_files, make_folder
 from gapfit.pilot.trees import Tree
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from gapfit.pilot.spawn import Env
+from gapfit.pilot.libc import Env
 
 TIME_LIMIT = 1800.0
 

@@ -9,7 +9,8 @@ import re
 import shlex
 
 from gapfit.payload.model import Payload, Streams
-from gapfit.pilot.spawn import Env, Step
+from gapfit.pilot.libc import Env
+from gapfit.pilot.spawn import Step
 
 # A launcher needs to know the job. The variables of the pilot's own step would shape the new one.
 _JOB = re.compile(rb"SLURM_(JOB_?ID|JOB_(NODELIST|NUM_NODES|CPUS_PER_NODE)|NODELIST|CONF|JWT|CLUSTER_NAME)|PBS_|SGE_")

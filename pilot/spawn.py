@@ -6,15 +6,11 @@ import os
 import signal
 import stat
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Struct
 
-Env = dict[bytes, bytes]
-Action = tuple[Any, ...]  # one of posix_spawn's file actions
+from gapfit.pilot.libc import Action, Env, spawn_session
 
-# Ignored signals stay ignored across exec, be it Python or `nohup` that ignored them.
-_DEFAULTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 OWN_PATH = os.environb.get(b"PATH", b"") + b":/usr/bin:/bin"
 
@@ -70,7 +66,7 @@ def spawn(step: Step, streams: list[Action], cpus: set[int], home: set[int]) -> 
     try:
         if "/" not in argv[0]:
             os.putenv(b"PATH", step.path)
-        return os.posix_spawnp(argv[0], argv, step.env, file_actions=streams, setsid=True, setsigdef=_DEFAULTS)
+        return spawn_session(argv, step.env, streams)
     except ValueError as error:  # such as a NUL in a word, or `=` in a variable's name
         raise OSError(errno.EINVAL, str(error), argv[0]) from None
     finally:

@@ -7,7 +7,6 @@ found, and ends with the last of them.
 """
 
 import contextlib
-import ctypes
 import itertools
 import os
 import re
@@ -15,15 +14,10 @@ import resource
 import signal
 from collections.abc import Callable, Iterable
 
+from gapfit.pilot.libc import adopt_orphans
 from gapfit.pilot.shared_memory import free_mapped
 
-_PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
-
-
-def adopt_orphans() -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def _read(path: str) -> bytes:

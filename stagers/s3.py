@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import re
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -85,10 +86,10 @@ def _parts(upload: Upload, size: int) -> Iterator[dict[str, Any]]:
 
 @functools.cache
 def _bundle(folder: str) -> str:
-    """botocore takes authorities only as one file. It is kept in memory, since a launcher outlasts files in /tmp."""
-    bundle = Path(f"/proc/self/fd/{os.memfd_create('trust')}")
-    bundle.write_bytes(b"\n".join(path.read_bytes() for path in Path(folder).glob("*.[0-9]") if path.is_file()))
-    return str(bundle)
+    """botocore takes authorities only as one file. It has no name, since a launcher outlasts files in /tmp."""
+    with tempfile.TemporaryFile() as bundle:
+        bundle.write(b"\n".join(path.read_bytes() for path in Path(folder).glob("*.[0-9]") if path.is_file()))
+        return f"/proc/self/fd/{os.dup(bundle.fileno())}"
 
 
 class S3Stager(Stager):

@@ -384,12 +384,12 @@ def test_an_empty_queue_is_no_error_and_is_asked_ever_more_seldom(user, front):
 
 
 def test_a_proxy_is_presented_in_place_of_a_token(user):
-    def certify(name, subject, extension, *issuer):
+    def certify(name, subject, extension, *more):
         key = ["-newkey", "rsa:2048", "-nodes", "-keyout", name, "-out", name, "-config", os.devnull]
-        user.shell("openssl", "req", "-x509", *key, "-subj", subject, "-addext", extension, *issuer)
+        user.shell("openssl", "req", "-x509", *key, "-subj", subject, "-addext", extension, *more)
         return (user.folder / name).read_text()
 
-    certify("ca.pem", "/CN=authority", "basicConstraints=critical,CA:true")
+    certify("ca.pem", "/CN=authority", "basicConstraints=critical,CA:true", "-addext", "keyUsage=keyCertSign")
     certify("host.pem", "/CN=host", "subjectAltName=IP:127.0.0.1", "-CA", "ca.pem")
     own = certify("user.pem", "/CN=pilot", "basicConstraints=CA:false", "-CA", "ca.pem")
     proxy = certify(

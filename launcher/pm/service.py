@@ -48,6 +48,7 @@ async def _run(pilot: DirectPilot, groups: Groups, listener: socket.socket, read
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), partial(attend, groups.answer)),
         sock=listener.dup(),
         backlog=socket.SOMAXCONN,
+        cleanup_socket=False,  # `listening` removes it, and knows its real path
     )
     ready()
     await stop.wait()
