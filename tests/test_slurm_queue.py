@@ -32,11 +32,11 @@ class Site:
         self.listed.append("|".join(map(str, line.values())))
         return number
 
-    def wait(self, cpus=1, memory=1000, nodes=1, total=None, **fields):
+    def wait(self, cpus=1, memory=1000, nodes=1, total=None, eligible="N/A", **fields):
         totals = f"cpu={cpus},mem={total or memory * nodes}M,node={nodes}"
         usual = {"time": "10:00", "sharing": "OK", "cpus": cpus, "tasks": cpus, "min_memory": f"{memory}M"}
         line = dict.fromkeys(Request._fields, "") | usual | {"totals": totals} | fields
-        self.requests.append("|".join(map(str, (self.job(), 5, "(null)", "(null)", *line.values()))))
+        self.requests.append("|".join(map(str, (self.job(), 5, "(null)", "(null)", eligible, *line.values()))))
 
     def mixed(self, cores, memory, gpus=0):
         """A node with another user's job, and this much left."""

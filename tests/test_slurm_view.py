@@ -97,3 +97,13 @@ def test_a_hidden_queue_lets_slurm_shape_pilots_and_preemption_is_told_from_othe
     cluster.occupy("--exclusive", "-w", "n[2-4]")
     states = [JobState.PREEMPTED, JobState.SUSPENDED]
     until(lambda: [job.state for _, job in sorted(bed.ask("jobs", PREFIX).items())] == states)
+
+
+def test_a_deferred_job_is_not_waiting_whatever_its_reason_says(cluster):
+    bed = bed_of(cluster)
+    start_pilot(bed, 1, 8)
+    cluster.occupy("-N6", "--exclusive", "--begin=now+1hour", running=False)
+    due = cluster.occupy("-N2", "--exclusive", running=False)
+    # As Slurm has it for a moment after the submission.
+    cluster.wrap("squeue", 'set -o pipefail; $real "$@" | sed s/BeginTime/Resources/')
+    assert [job.id for job in bed.ask("view", PREFIX, queue=True).queue.waiting] == [due]

@@ -118,7 +118,7 @@ class Slurm(BatchSystem):
         requests = {}
         if any(job.waits_for_nodes for job in theirs):
             options = "--all", "--noheader", "--noconvert", "--states=PENDING", f"--Format={REQUESTS}"
-            requests = parse_requests(ask("squeue", *options))
+            requests = parse_requests(ask("squeue", *options), now)
         scene, names = Scene(now, nodes, jobs, reservations, until), frozenset(node.name for node in usable)
         found = read_queue(self._site, scene, requests, prefix=prefix, usable=names, pilot=self._wishes.share)
         return view._replace(queue=found)

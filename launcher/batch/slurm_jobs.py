@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gapfit.launcher.batch.base import pilot_named
+from gapfit.launcher.batch.slurm_site import epoch
 
 NICE = 1_000_000_000  # above any site's priority weights, so that every other job goes first
 LISTING = "%A|%F|%K|%U|%T|%S|%e|%Y|%N|%x|%y|%P|%r|%j"
 REQUESTS = (
-    "JobID:|,PriorityLong:|,Dependency:|,Reservation:|,TimeLimit:|,MinTime:|,OverSubscribe:|,MaxNodes:|,NumCPUs:|,"
-    "NumTasks:|,NTPerNode:|,MinCpus:|,MinMemory:|,tres-alloc:|,tres-per-node:|,tres-per-job:|,tres-per-task:|,"
-    "ReqNodes:|,Feature:"
+    "JobID:|,PriorityLong:|,Dependency:|,Reservation:|,EligibleTime:|,TimeLimit:|,MinTime:|,OverSubscribe:|,"
+    "MaxNodes:|,NumCPUs:|,NumTasks:|,NTPerNode:|,MinCpus:|,MinMemory:|,tres-alloc:|,tres-per-node:|,tres-per-job:|,"
+    "tres-per-task:|,ReqNodes:|,Feature:"
 )
 # ReqNodeNotAvail also covers nodes that are only kept for another job. Those that are really out are in sinfo.
 _FOR_NODES = ("None", "Resources", "Priority", "SchedDefer", "Nodes required for job are ", "ReqNodeNotAvail")
@@ -101,10 +102,14 @@ def parse_listing(output: str) -> list[Listed]:
     return list(map(Listed._make, _rows(output, len(Listed._fields))))
 
 
-def parse_requests(output: str) -> dict[str, tuple[int, Request]]:
-    """Priority and request by job id, of the jobs that are not held, dependent or in a reservation."""
+def parse_requests(output: str, now: float) -> dict[str, tuple[int, Request]]:
+    """Priority and request by job id, of the jobs that are not held, dependent, deferred or in a reservation.
+
+    A job's reason cannot tell: until the scheduler has looked at it, it may be `Resources`.
+    """
     return {
         number: (int(priority), Request._make(rest))
-        for number, priority, dependency, reservation, *rest in _rows(output, len(Request._fields) + 4)
+        for number, priority, dependency, reservation, eligible, *rest in _rows(output, len(Request._fields) + 5)
         if priority.isdecimal() and priority != "0" and {dependency, reservation} <= {"", "(null)"}
+        if (epoch(eligible) or 0) <= now
     }
