@@ -260,3 +260,14 @@ def test_an_allocation_is_read_from_its_node_file_if_the_server_is_out_of_reach(
         monkeypatch.setenv(name, str(value))
     site.on("qstat", recorded("openpbs/err-down-qstat"))
     assert Pbs.allocation() == ("pbs", [3, 2], None, [])
+
+
+def test_a_job_is_queued_until_its_node_has_taken_it(site):
+    job = next(job for job in site.jobs.values() if job["job_state"] == "R")
+    site.jobs = {"9.ctl": as_pilot(job, "gapfit-a-1")}
+    site.on("qselect", Reply("9.ctl\n"))
+    site.show()
+    assert pbs().jobs("gapfit-a-")["gapfit-a-1"].state == JobState.RUNNING
+    del site.jobs["9.ctl"]["stime"]
+    site.show()
+    assert pbs().jobs("gapfit-a-")["gapfit-a-1"].state == JobState.QUEUED

@@ -53,7 +53,7 @@ _REFUSED = re.compile(
 
 def _job(number: str, record: Record) -> Job:
     letter, comment, start = record.get("job_state"), str(record.get("comment", "")), moment(record.get("stime"))
-    if letter in ("Q", "H", "W", "T"):
+    if letter in ("Q", "H", "W", "T") or (letter == "R" and start is None):  # its node has not yet answered
         hopeless = re.search("Can Never Run|too many failed attempts", comment)
         return Job(number, JobState.UNRUNNABLE if hopeless else JobState.QUEUED, reason=comment)
     if letter != "F":  # any other state may still hold nodes
