@@ -107,7 +107,7 @@ def test_a_job_that_does_not_start_after_all_ends_one_pilot_only(cluster):
     user = cluster.user
     cluster.occupy("--exclusive", "-N", "7")
     # A real job that Slurm will not start, for a reason that the launcher cannot see.
-    cluster.wrap("squeue", '$real "$@" | sed s/BeginTime/Resources/')
+    cluster.wrap("squeue", '$real "${@/EligibleTime/SubmitTime}" | sed s/BeginTime/Resources/')
     fill(cluster, 1, yield_grace="1s")
     cluster.occupy("--exclusive", "--begin=now+2days", running=False)
     until(lambda: not cluster.pilots())
